@@ -1,0 +1,1 @@
+"""Workloads, their measurement and the targets. Run the modules from the root of the checkout."""

@@ -1,0 +1,10 @@
+"""A `torch.compile` backend that rewrites unchanged models to fused Triton kernels."""
+
+from . import torch_internals
+from .backend import FusedBackend, fused_backend
+from .explaining import explain
+from .report import record
+
+__all__ = ["FusedBackend", "explain", "fused_backend", "record"]
+
+torch_internals.register_backend("fuse_pass", fused_backend)

@@ -1,0 +1,113 @@
+"""Small edits to a graph that keep each node's fake value and its place in a valid order."""
+
+import dataclasses
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fuse_kernels.op import Op
+from fuse_kernels.restride import Restride
+from fuse_kernels.sizes import dense_strides, dimension_order, same, same_shape
+from fuse_patterns.nodes import aten, dependents, escapes, is_tensor, is_view, value
+from fuse_patterns.views import Move
+
+from . import torch_internals as internals
+
+INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "seq_nr", "partitioner_tag", "custom", "from_node")
+
+
+def evaluate(node: Node) -> Any:
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value)
+    with internals.faking((args, kwargs)):
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def has_order(tensor: torch.Tensor, order: Sequence[int]) -> bool:
+    return same_layout(tensor, dense_strides(tensor.shape, order))
+
+
+def same_layout(tensor: torch.Tensor, strides: Sequence[Any]) -> bool:
+    return all(same(size, 1) or same(a, b) for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True))
+
+
+class Editor:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.stale: set[Node] = set()  # nodes with a new argument, whose strides may have changed
+        self.erased: set[Node] = set()
+        # The memory that others can see, with the order that it has in eager.
+        self.visible = {
+            node: dimension_order(value(node))
+            for node in graph.nodes
+            if node.op == "call_function" and is_tensor(node) and not is_view(node) and escapes(node)
+            if has_order(value(node), dimension_order(value(node)))
+        }
+
+    def call(self, before: Node, target: Any, /, *args: Any, **kwargs: Any) -> Node:
+        with self.graph.inserting_before(before):
+            node = self.graph.call_function(target, args, kwargs)
+        node.meta = {key: before.meta[key] for key in INHERITED if key in before.meta}
+        node.meta["val"] = evaluate(node)
+        return node
+
+    def call_op(self, before: Node, op: Op) -> list[Node]:
+        """`op` holds nodes in place of tensors. Arguments at their defaults are left out, for readable graphs."""
+        args, kwargs = [], {}
+        for field in dataclasses.fields(op):
+            given = getattr(op, field.name)
+            if field.default is field.default_factory:  # both missing
+                args.append(given)
+            elif given != (field.default_factory() if callable(field.default_factory) else field.default):
+                kwargs[field.name] = given
+        node = self.call(before, op.overload, *args, **kwargs)
+        return [self.call(before, operator.getitem, node, index) for index in range(len(value(node)))]
+
+    def restride(self, before: Node, node: Node, order: list[int]) -> Node:
+        return self.call_op(before, Restride(node, order))[0]  # type: ignore[arg-type]
+
+    def moved(self, before: Node, node: Node, moves: Iterable[Move]) -> Node:
+        for move in moves:
+            sizes = [self._size(before, size) for size in move.argument]
+            node = self.call(before, getattr(aten, move.kind).default, node, sizes)
+        return node
+
+    def _size(self, before: Node, size: Any) -> Any:
+        if not isinstance(size, torch.SymInt):
+            return size
+        last = before.prev
+        with self.graph.inserting_before(before):
+            node = internals.size_node(self.graph, size)
+        while (last := last.next) is not before:
+            last.meta["val"] = evaluate(last)
+        return node
+
+    def replace(self, old: Node, new: Node) -> None:
+        """Users of `old` that stand in front of `new` move behind it."""
+        assert value(old).dtype == value(new).dtype and same_shape(value(old).shape, value(new).shape), (old, new)
+        early = dependents([old], new, limit=len(self.graph.nodes)) or set()
+        for node in sorted(early, reverse=True):
+            new.append(node)
+        self.stale.update(old.replace_all_uses_with(new))
+        if old in self.visible:
+            self.visible[new] = self.visible.pop(old)
+        self.erase_unused(old)
+
+    def set_argument(self, node: Node, index: int, argument: Node | None) -> None:
+        old = node.args[index]
+        node.update_arg(index, argument)
+        self.stale.add(node)
+        if isinstance(old, Node):
+            self.erase_unused(old)
+
+    def erase_unused(self, node: Node) -> None:
+        """The node, if nothing uses it, and then whatever only it used."""
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            if node not in self.erased and node.op == "call_function" and not node.users and not node.is_impure():
+                pending += node.all_input_nodes
+                self.graph.erase_node(node)
+                self.erased.add(node)

@@ -1,0 +1,40 @@
+"""The report of a call, without compiling it."""
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from . import torch_internals as internals
+from .backend import analyse
+from .report import Report
+
+_REACHED: contextvars.ContextVar[dict[int, Report]] = contextvars.ContextVar("fuse_pass_explained")
+
+
+def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """A graph reports when it runs, since Dynamo keeps it for the next `explain`."""
+    report = analyse(module, inputs)
+
+    def run(*args: Any) -> Any:
+        _REACHED.get()[id(report)] = report
+        return module(*args)
+
+    return run
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """What `fused_backend` would do with `fn(*args, **kwargs)`. The call runs once, in eager; no code is generated."""
+    reached: dict[int, Report] = {}
+    token = _REACHED.set(reached)
+    try:
+        with internals.leaving_no_trace():
+            torch.compile(fn, backend=_backend)(*args, **kwargs)
+    finally:
+        _REACHED.reset(token)
+    report = Report()
+    for part in reached.values():
+        report._extend(part)
+    return report

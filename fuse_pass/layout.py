@@ -1,0 +1,104 @@
+"""Channels-last from convolution to convolution, with eager's strides wherever strides can be seen."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch.fx import Graph, Node
+
+from fuse_kernels.sizes import channels_last, dimension_order, same
+from fuse_patterns.nodes import aten, is_fusible, is_tensor, is_view, sees_memory, source, users, value, without_identities
+
+from . import torch_internals as internals
+from .editor import Editor, evaluate, has_order, same_layout
+
+REACH = 10  # nodes between a site and a convolution whose layout it takes
+GROUPS = 8  # the place of that argument of aten.convolution
+
+
+def convolutions(graph: Graph) -> list[Node]:
+    return graph.find_nodes(op="call_function", target=aten.convolution.default)
+
+
+def gains_from_channels_last(convolution: Node) -> bool:
+    """cuDNN's tensor-core kernels are channels-last, and it transposes around them for any other layout."""
+    result, weight = value(convolution), value(convolution.args[1])
+    depthwise_2d = result.ndim == 4 and same(weight.shape[1], 1)
+    tensor_cores = result.dtype in (torch.float16, torch.bfloat16) or (result.dtype == torch.float32 and uses_tf32())
+    return result.ndim in (4, 5) and tensor_cores and (convolution.args[GROUPS] == 1 or depthwise_2d)
+
+
+def uses_tf32() -> bool:
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+class Layout:
+    """Which convolutions are channels-last: `ours` by our choice, `all` with those by Inductor's."""
+
+    def __init__(self, graph: Graph, may_change: Callable[[Node], bool], training: bool) -> None:
+        found = convolutions(graph)
+        planar = [node for node in found if value(node).ndim == 4]
+        self.eager_orders = {node: dimension_order(value(source(node))) for node in found}
+        self.ours = {node for node in found if may_change(node) and gains_from_channels_last(node)}
+        inductors = planar and not training and internals.inductor_prefers_channels_last(graph)
+        self.all = self.ours | set(planar if inductors else ())
+
+    def feeds_convolution(self, node: Node) -> bool:
+        return self._near(node, users)
+
+    def follows_convolution(self, node: Node) -> bool:
+        return node in self.all or self._near(node, lambda n: filter(is_tensor, n.all_input_nodes))
+
+    def _near(self, start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> bool:
+        reached = {start}
+        for _ in range(REACH):
+            reached = {other for node in reached for other in neighbours(node)}
+            if reached & self.all:
+                return True
+            reached = {node for node in reached if is_fusible(node) or is_view(node)}
+        return False
+
+    def is_worth_applying(self, anything_fused: bool) -> bool:
+        """With no op of ours between them, 2-D convolutions and a lone 3-D one are as well off with Inductor."""
+        return bool(self.ours) and (anything_fused or sum(value(node).ndim == 5 for node in self.ours) > 1)
+
+    def convert(self, editor: Editor) -> int:
+        """Make our convolutions channels-last, and return their number."""
+        chosen = sorted(self.ours - editor.erased)
+        converted: dict[Node, Node] = {}
+        for convolution in chosen:
+            for index in (0, 1):
+                given = without_identities(convolution.args[index])  # type: ignore[arg-type]
+                if given not in converted:
+                    converted[given] = editor.restride(convolution, given, channels_last(value(given).ndim))
+                editor.set_argument(convolution, index, converted[given])
+        return len(chosen)
+
+    def propagate(self, editor: Editor) -> None:
+        """Bring the strides of fake values up to date, and restore eager's where they must not change."""
+        for node in list(editor.graph.nodes):
+            if node in editor.stale and node.op == "call_function":
+                self._refresh(editor, node)
+            if (order := editor.visible.get(node)) is not None and not has_order(value(node), order):
+                self._pin(editor, node, order)
+
+    def _refresh(self, editor: Editor, node: Node) -> None:
+        order = self.eager_orders.get(node)
+        if order and node not in self.all and dimension_order(value(source(node))) != order:
+            node.update_arg(0, editor.restride(node, source(node), order))
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default  # which copies if it has to
+        old = [leaf for leaf in internals.tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)]
+        if old and not node.meta.get("unbacked_bindings") and (is_view(node) or not sees_memory(node)):
+            node.meta["val"] = evaluate(node)
+            new = [leaf for leaf in internals.tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)]
+            if is_view(node) or not all(same_layout(a, b.stride()) for a, b in zip(old, new, strict=True)):
+                editor.stale.update(node.users)
+
+    def _pin(self, editor: Editor, node: Node, order: list[int]) -> None:
+        """Only the output reads the copy if it alone needs it. Otherwise all do, as an op may write it in place."""
+        everyone = list(node.users)
+        seeing = [user for user in everyone if sees_memory(user) or is_view(user)]
+        pinned = editor.restride(node.next, node, order)
+        for user in seeing if all(user.op == "output" for user in seeing) else everyone:
+            user.replace_input_with(node, pinned)
+            editor.stale.add(user)

@@ -1,0 +1,57 @@
+"""Our ops in Inductor's generated code: each op's plan becomes allocations and launches of Inductor's own.
+
+The plan is made here, where the strides of the inputs are final. No op is left to call at run time.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from fuse_kernels import hardware
+from fuse_kernels.op import OPS, Op
+from fuse_kernels.restride import Restride
+
+from . import torch_internals as internals
+from .entry import entry_for
+
+
+def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
+    """The op's results, or None to have it called whole."""
+    given: Any = kind(*args, **kwargs)  # with Inductor's buffers for tensors
+    device = given.x.get_device()
+    if isinstance(given, Restride):
+        return [internals.with_order(given.x, given.order)]
+    if hardware.unsupported(device):
+        return None
+    buffers: dict[int, Any] = {}
+
+    def stand_in(argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return list(map(stand_in, argument))
+        if not internals.is_buffer(argument):
+            return argument
+        buffer = internals.settled(argument, given.order)
+        fake = internals.stand_in(buffer)
+        buffers[id(fake)] = buffer
+        return fake
+
+    def resolve(argument: Any) -> Any:
+        if isinstance(argument, torch.Tensor) and id(argument) not in buffers:
+            buffers[id(argument)] = internals.allocate(argument)
+        return buffers.get(id(argument), argument)
+
+    op = kind(*stand_in(given.arguments()))
+    with internals.planning():
+        plan = op.plan(hardware.multiprocessors(device))
+    for launch in plan.launches:
+        entry = entry_for(launch)
+        arguments = {name: resolve(argument) for name, argument in entry.arguments.items()}
+        internals.launch(entry.kernel, entry.declaration, launch.programs, arguments)
+    return list(map(resolve, plan.outputs))
+
+
+@functools.cache
+def register() -> None:
+    for kind in OPS.values():
+        internals.register_lowering(kind.overload, functools.partial(_lower, kind))

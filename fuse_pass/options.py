@@ -1,0 +1,47 @@
+"""The backend's own options, and their separation from Inductor's."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from . import torch_internals as internals
+
+PREFIX = "fuse_pass."
+NORM_ACT, LAYOUT = "norm_act", "layout"
+CAN_DISABLE = (NORM_ACT, LAYOUT)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    force: bool = False
+    disable: frozenset[str] = frozenset()
+
+    def updated(self, **changes: Any) -> "Options":
+        """Raises on a value that makes no sense."""
+        force, disable = changes.get("force", self.force), changes.get("disable", self.disable)
+        if not isinstance(force, bool):
+            raise TypeError(f"{PREFIX}force must be True or False, not {force!r}")
+        if isinstance(disable, str):
+            disable = disable.replace(",", " ").split()
+        if not isinstance(disable, Iterable):
+            raise TypeError(f"{PREFIX}disable takes names out of {', '.join(CAN_DISABLE)}, not {disable!r}")
+        names = list(disable)
+        if unknown := [name for name in names if name not in CAN_DISABLE]:
+            raise ValueError(f"{PREFIX}disable: unknown family {unknown[0]!r}; the names are {', '.join(CAN_DISABLE)}")
+        return Options(force, frozenset(names))
+
+
+NAMES = [PREFIX + field.name for field in dataclasses.fields(Options)]
+
+
+def split(defaults: Options, given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """`torch.compile`'s `options`, as ours and Inductor's."""
+    theirs = {name: value for name, value in given.items() if name not in NAMES}
+    known = internals.inductor_option_names() if theirs else set()
+    for name in theirs:
+        if name.replace("-", "_") not in known:
+            close = difflib.get_close_matches(name, [*NAMES, *known], n=1)
+            guess = f" Did you mean {close[0]!r}?" if close else ""
+            raise ValueError(f"unknown option {name!r}.{guess} The options are {', '.join(NAMES)}, and Inductor's.")
+    return defaults.updated(**{name.removeprefix(PREFIX): given[name] for name in NAMES if name in given}), theirs

@@ -1,0 +1,99 @@
+"""Whether a site is rewritten, and the reason either way.
+
+An op is a fusion barrier, so a rewrite must save more than the barrier costs. Both are counted in passes: one pass
+reads or writes the site's tensor once.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from fuse_kernels import hardware
+from fuse_kernels.channel_norm import ChannelNorm, resident
+from fuse_kernels.group_norm import GroupNorm
+from fuse_kernels.image import ImageOp
+from fuse_kernels.op import FLOATS
+from fuse_kernels.sizes import hint, same, same_shape
+from fuse_patterns.nodes import is_fusible, is_tensor, readers, value
+from fuse_patterns.sites import Site
+
+from .options import Options
+
+BARRIER = 2  # a tensor that Inductor would have kept in registers is written and read
+
+
+@dataclass(frozen=True)
+class Decision:
+    fuse: bool
+    reason: str
+
+
+def impossible(site: Site) -> str | None:
+    """What rules the site out before its op is even built."""
+    tensors = [value(node) for node in site.nodes if is_tensor(node)]
+    if odd := [tensor.dtype for tensor in tensors if tensor.dtype not in FLOATS]:
+        return f"the kernels take fp16, bf16 and fp32, not {odd[0]}"
+    if any(hint(size) is None for tensor in tensors for size in tensor.shape):
+        return "its size depends on the data"
+    return None
+
+
+def decide(site: Site, op: ImageOp, options: Options, training: bool) -> Decision:
+    """`op` holds fake tensors."""
+    if reason := op.unsupported():
+        return Decision(False, reason)
+    if options.force:
+        return Decision(True, f"forced: {_contents(site)}")
+    loss = "gradients are wanted; use torch.no_grad() for inference" if training else _loss(site, op)
+    if no_kernel := hardware.unsupported(op.x.device):
+        return Decision(False, f"{no_kernel}; {f'also, {loss}' if loss else 'a GPU would fuse it'}")
+    return Decision(not loss, loss or _contents(site))
+
+
+def _loss(site: Site, op: ImageOp) -> str | None:
+    if same(op.x.numel(), 0):
+        return "the tensor is empty"
+    if site.shared:
+        return "a value inside it has another user, so the work would be done twice"
+    if isinstance(op, ChannelNorm) and not resident(op.x.shape[1]):
+        return "its channels are too many, or too variable, to be read only once"
+    if isinstance(op, ChannelNorm) and op.order[-1] != 1 and op.x.shape[1] > 512:
+        return "its channels are too many for a channels-first tile"
+    before, after = _barriers(site, op)
+    if BARRIER * (before + after) > _saving(site, op):
+        sides = " and ".join(side for side, cut in (("before", before), ("after", after)) if cut)
+        return f"Inductor fuses it with the operation {sides} it, which a kernel of ours would split off"
+    return None
+
+
+def _barriers(site: Site, op: ImageOp) -> tuple[int, int]:
+    """How many tensors would go through memory, before the op and after it, only because the op is there."""
+    nodes = site.nodes
+    whole = {operand.node for operand in site.operands if same_shape(operand.shape, op.x.shape)}
+    before = sum(is_fusible(node) and all(reader in nodes for reader in readers(node)) for node in whole)
+    return before, int(all(map(is_fusible, readers(site.end))))
+
+
+def _saving(site: Site, op: ImageOp) -> float:
+    """Passes' worth of time that Inductor takes beyond ours, from the measurements in docs/benchmarks.md."""
+    channels_last = op.order[-1] == 1
+    if isinstance(op, GroupNorm):
+        return 4 if channels_last else 1
+    if isinstance(op, ChannelNorm):
+        return 2 if site.placement else 0
+    return 2
+
+
+def _contents(site: Site) -> str:
+    """What the op does, in the user's terms."""
+    norm, placement = site.norm, site.placement
+    terms = [operand for operand in site.operands if operand.node in site.total.nodes or operand.unbiased]
+    parts = {
+        "bias": any(operand.unbiased for operand in terms),
+        "add": any(node.target is torch.ops.aten.add.Tensor for node in site.total.nodes),
+        "upsampling" if norm is None else "GroupNorm" if norm.groups else "channel norm": True,
+        "SiLU": site.chain.activated,
+        "cached frames": placement and placement.history,
+        "padding": placement and any(placement.pad),
+    }
+    return " + ".join(name for name, present in parts.items() if present)

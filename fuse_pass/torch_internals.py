@@ -1,0 +1,283 @@
+"""Every use of a private torch API, so that an upgrade breaks this file alone."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import pgo
+from torch._dynamo.backends.common import aot_autograd
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
+from torch._inductor import config, ir, lowering
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.graph import GraphLowering
+from torch._inductor.utils import convert_shape_to_symint
+from torch._inductor.virtualized import V
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from fuse_patterns.nodes import PAD_MODES
+
+aten = torch.ops.aten
+tree_leaves = pytree.tree_leaves
+
+# Options and compilation
+
+
+def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The config that stock Inductor makes of a mode and options. It raises on those that it does not know."""
+    return dict(torch._TorchCompileInductorWrapper(mode, dict(options), None).config)
+
+
+def inductor_option_names() -> set[str]:
+    return set(config.get_config_copy())
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+KEPT_WHOLE = {
+    *(aten.native_group_norm.default, aten.native_layer_norm.default, aten._fused_rms_norm.default),
+    *(aten.silu.default, aten.addcmul.default, *PAD_MODES),
+}
+
+
+class _Decompositions(dict):
+    """Inductor's table, less the ops to match whole. Newer releases pickle it into the cache key."""
+
+    def __init__(self) -> None:
+        super().__init__((op, rule) for op, rule in select_decomp_table().items() if op not in KEPT_WHOLE)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Decompositions, ()
+
+
+class _JointPass(CustomGraphPass):
+    """Our pass, then the user's own, which sees the decomposed graph that it was written for."""
+
+    def __init__(self, run: Callable[[Graph], None], key: str, theirs: Any) -> None:
+        self.run, self.key = run, key
+        self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] * (theirs is not None)
+
+    def __call__(self, graph: Graph) -> None:
+        self.run(graph)
+        decompose_kept_whole(graph)
+        for their_pass in self.theirs:
+            their_pass(graph)
+
+    def __deepcopy__(self, memo: object) -> "_JointPass":
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (repr(self.uuid()),)  # configs are pickled for logs and cache keys, never to be run
+
+    def uuid(self) -> Any:
+        keys = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.theirs]
+        return (self.key, *keys) if all(keys) else None  # a pass with no key turns the caches off, as it would alone
+
+
+def compile_stock(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
+    return compile_fx(module, inputs, config_patches=settings)
+
+
+def compile_with_pass(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Callable[[Graph], None], key: str) -> Any:
+    """`run` edits each functional ATen graph, unless a cache has the result under `key`."""
+    theirs = settings.get("joint_custom_pre_pass", config.joint_custom_pre_pass)
+    patches = {"static_launch_user_defined_triton_kernels": True} | settings
+    patches["joint_custom_pre_pass"] = _JointPass(run, key, theirs)
+    with config.patch(settings):
+        decompositions = _Decompositions()
+    return compile_fx(module, inputs, config_patches=patches, decompositions=decompositions)
+
+
+class _Traced(BaseException):
+    """Carries a graph out of AOTAutograd, past the handlers that count an Exception as a failed compilation."""
+
+
+def trace_only(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Callable[[Graph], None]) -> None:
+    """Call `run` on the graphs that `compile_with_pass` would give it, and generate no code."""
+
+    def visit(traced: GraphModule, *_: Any, **__: Any) -> Any:
+        for part in reversed(list(traced.modules())):
+            if isinstance(part, GraphModule):
+                run(part.graph)
+        raise _Traced
+
+    with config.patch(settings), enable_python_dispatcher(), contextlib.suppress(_Traced):
+        options = {"decompositions": _Decompositions(), "keep_inference_input_mutations": True}
+        aot_autograd(fw_compiler=visit, partition_fn=visit, **options)(module, inputs)
+
+
+@contextlib.contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    """Compilations inside neither meet the recompile limit nor make later ones' shapes dynamic."""
+    state, pgo._CODE_STATE = pgo._CODE_STATE, None
+    try:
+        with torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
+            yield
+    finally:
+        pgo._CODE_STATE = state
+
+
+def register_backend(name: str, backend: Any) -> None:
+    """An installed package has an entry point for this; a checkout on the path does not."""
+    if name not in torch._dynamo.list_backends(exclude_tags=()):
+        torch._dynamo.register_backend(functools.partial(backend), name)
+
+
+def inductor_prefers_channels_last(graph: Graph) -> bool:
+    """Whether stock Inductor would make this graph's 2-D convolutions channels-last."""
+    return GraphLowering.decide_layout_opt(graph.owning_module, is_inference=True)  # type: ignore[arg-type]
+
+
+# Editing graphs
+
+
+@contextlib.contextmanager
+def faking(values: Any) -> Iterator[None]:
+    """Run ops on these fake values, as the graph's own were run."""
+    mode = torch._guards.detect_fake_mode(tree_leaves(values)) or contextlib.nullcontext()
+    with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def size_node(graph: Graph, size: torch.SymInt) -> Any:
+    """Compute `size` from the graph's inputs, at the insertion point. The new nodes have no values yet."""
+    tracer, symbols = torch.fx.proxy.GraphAppendingTracer(graph), {}
+    for node in graph.find_nodes(op="placeholder"):
+        given = node.meta.get("val")
+        if isinstance(given, torch.SymInt):
+            symbols[given.node.expr] = torch.fx.Proxy(node, tracer)
+    for node in graph.find_nodes(op="placeholder"):
+        for dim, known in enumerate(getattr(node.meta.get("val"), "shape", ())):
+            if isinstance(known, torch.SymInt) and known.node.expr in size.node.expr.free_symbols - symbols.keys():
+                symbols[known.node.expr] = torch.fx.Proxy(graph.call_function(aten.sym_size.int, (node, dim)), tracer)
+    result = sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
+    return getattr(result, "node", result)
+
+
+def decompose_kept_whole(graph: Graph) -> None:
+    """Give Inductor the ops that were not matched as it would have had them."""
+    table = select_decomp_table()
+    for node in [node for op in KEPT_WHOLE & table.keys() for node in graph.find_nodes(op="call_function", target=op)]:
+        inputs = node.all_input_nodes
+
+        def call(*values: Any, node: Node = node, inputs: list[Node] = inputs) -> Any:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).get)
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+
+        values = [given.meta["val"] for given in inputs]
+        with faking(values):
+            distinct = [v.detach() if isinstance(v, torch.Tensor) else v for v in values]
+            traced = make_fx(call, table)(*distinct).graph
+        traced.eliminate_dead_code()
+        copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+        inherited = {key: item for key, item in node.meta.items() if key not in ("val", "tensor_meta")}
+        with graph.inserting_before(node):
+            results = graph.graph_copy(traced, copies)
+        for copy in set(copies.values()) - set(inputs):
+            copy.meta = inherited | copy.meta
+        if isinstance(results, Node):
+            node.replace_all_uses_with(results)
+        else:
+            for user in list(node.users):
+                user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index, call-overload, arg-type]
+                graph.erase_node(user)
+        graph.erase_node(node)
+
+
+# Lowering
+
+
+def register_lowering(overload: Any, lower: Callable[..., Any]) -> None:
+    """Under our pass, whose key covers the kernels' source, `lower` handles the op. Otherwise it is called whole."""
+    called_whole = lowering.fallback_handler(overload, add_to_fallback_set=False)
+
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        ours = isinstance(config.joint_custom_pre_pass, _JointPass)
+        lowered = lower(*args, **kwargs) if ours else None
+        return called_whole(*args, **kwargs) if lowered is None else lowered
+
+    lowering.register_lowering(overload, type_promotion_kind=None)(dispatch)
+    lowering.add_layout_constraint(overload, None)  # the ops take any strides
+
+
+def is_buffer(argument: Any) -> bool:
+    return isinstance(argument, ir.TensorBox)
+
+
+def in_memory(buffer: Any) -> bool:
+    """Whether it is an input or the result of a library call, so that no generated kernel could write it elsewhere."""
+    return ir.is_storage_and_layout(buffer) and not isinstance(buffer.get_layout(), ir.FlexibleLayout)
+
+
+def with_order(buffer: Any, order: Sequence[int]) -> Any:
+    """The buffer, dense in that order: as it is, computed straight into that layout, or copied."""
+    strides = ir.FlexibleLayout.fill_ordered(buffer.get_size(), list(reversed(order)))
+    return _boxed(ir.ExternKernel.require_exact_strides(buffer, strides))
+
+
+def _boxed(node: Any) -> Any:
+    return node if isinstance(node, ir.TensorBox) else ir.TensorBox(node)
+
+
+def settled(buffer: Any, order: Sequence[int]) -> Any:
+    """The buffer with final strides. If Inductor is still free to choose them and `order` fits, it takes that order."""
+    base = buffer.data.unwrap_view() if isinstance(buffer.data, ir.BaseView) else buffer.data
+    base.realize()
+    if isinstance(base, ir.StorageBox) and isinstance(base.data.get_output_spec(), ir.FlexibleLayout):
+        if base is buffer.data and len(order) == len(buffer.get_size()):
+            base.data.freeze_layout_with_fill_order(list(reversed(order)))
+        else:
+            base.data.decide_layout()
+    return _boxed(ir.ExternKernel.realize_input(buffer))
+
+
+def stand_in(buffer: Any) -> torch.Tensor:
+    """A fake tensor like a settled buffer."""
+    shape, strides = (convert_shape_to_symint(sizes) for sizes in (buffer.get_size(), buffer.get_stride()))
+    with planning():
+        return torch.empty_strided(shape, strides, dtype=buffer.get_dtype(), device=buffer.get_device())
+
+
+@contextlib.contextmanager
+def planning() -> Iterator[None]:
+    with V.fake_mode, V.graph.sizevars.shape_env.suppress_guards():
+        yield
+
+
+def _expression(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
+def allocate(like: torch.Tensor) -> Any:
+    shape, strides = (list(map(_expression, sizes)) for sizes in (like.shape, like.stride()))
+    return lowering.lowerings[aten.empty_strided.default](shape, strides, dtype=like.dtype, device=like.device)
+
+
+def launch(kernel: Any, declaration: Any, programs: Any, arguments: dict[str, Any]) -> None:
+    """Have Inductor launch a Triton kernel. `declaration` has the same signature, and stores to what `kernel` does.
+
+    Inductor finds what a kernel writes by compiling it to Triton IR at every launch. That is slow for a whole
+    kernel, and on any failure every argument counts as written, so it is shown the declaration.
+    """
+    lowering.lowerings[triton_kernel_wrapper_mutation](
+        kernel_idx=kernel_side_table.add_kernel(declaration),
+        constant_args_idx=kernel_side_table.add_constant_args({}),
+        grid=[(_expression(programs), 1, 1)],
+        tma_descriptor_metadata={},
+        kwargs={name: _expression(argument) for name, argument in arguments.items()},
+    )
+    launched = V.graph.operations[-1]
+    assert isinstance(launched, ir.UserDefinedTritonKernel)
+    launched.kernel_idx = kernel_side_table.add_kernel(kernel)

@@ -1,0 +1,129 @@
+"""The one declaration of an op, from which its schema, its CPU and GPU paths and its fake are made."""
+
+import abc
+import dataclasses
+import functools
+import inspect
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import hardware
+from .plan import Plan, map_tensors, run
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+@dataclasses.dataclass
+class Op(abc.ABC):
+    """One call of an op. The fields of a subclass are the op's arguments."""
+
+    overload: ClassVar[Any]  # torch.ops.fuse_pass.NAME.default
+
+    x: Tensor
+
+    @abc.abstractmethod
+    def unsupported(self) -> str | None:
+        """What is wrong with the arguments, or None. `hardware.unsupported` speaks for the device."""
+
+    @abc.abstractmethod
+    def outputs(self) -> list[Tensor]:
+        """Empty tensors with the shapes, dtypes and strides of the results."""
+
+    @abc.abstractmethod
+    def reference(self) -> list[Tensor]:
+        """The values of the results, in plain PyTorch and with any strides."""
+
+    @abc.abstractmethod
+    def plan(self, multiprocessors: int) -> Plan:
+        """The launches that fill `outputs()` on a card of that size."""
+
+    def arguments(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    def __call__(self) -> list[Tensor]:
+        return self.overload(*self.arguments())
+
+    def run_reference(self) -> list[Tensor]:
+        outputs = self._checked().outputs()
+        return [output.copy_(value) for output, value in zip(outputs, self.reference(), strict=True)]
+
+    def run_kernels(self, multiprocessors: int) -> list[Tensor]:
+        tensors: list[Tensor] = []
+
+        def describe(t: Tensor) -> _Layout:
+            tensors.append(t)
+            return _Layout(t.shape, t.stride(), t.dtype)
+
+        key = tuple(tuple(a) if isinstance(a, list) else a for a in map_tensors(describe, self.arguments()))
+        if any(t.device != self.x.device for t in tensors):
+            self._checked()
+        plan, stand_ins = _cached_plan(type(self), key, multiprocessors)
+        return run(plan, dict(zip(map(id, stand_ins), tensors, strict=True)), self.x.device)
+
+    def _checked(self) -> "Op":
+        devices: set[str] = set()
+        map_tensors(lambda t: devices.add(str(t.device)), self.arguments())
+        reason = f"the tensors are on {' and '.join(sorted(devices))}" if len(devices) > 1 else self.unsupported()
+        if reason:
+            raise ValueError(f"{self.overload.name()}: {reason}")
+        return self
+
+
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_plan(kind: type[Op], key: tuple[Any, ...], multiprocessors: int) -> tuple[Plan, list[Tensor]]:
+    """Planning costs more than a small kernel takes, so calls that differ only in their data share a plan."""
+    stand_ins: list[Tensor] = []
+
+    def rebuild(value: Any) -> Any:
+        if isinstance(value, _Layout):
+            stand_ins.append(torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta"))
+            return stand_ins[-1]
+        return [rebuild(item) for item in value] if isinstance(value, tuple) else value
+
+    return kind(*rebuild(key))._checked().plan(multiprocessors), stand_ins
+
+
+OPS: dict[str, type[Op]] = {}
+Declared = TypeVar("Declared", bound=type[Op])
+
+
+def declare(name: str, kind: Declared) -> Declared:
+    """Register the dataclass `kind` as `torch.ops.fuse_pass.<name>`."""
+
+    def call(*args: Any) -> list[Tensor]:
+        op = kind(*args)
+        if hardware.unsupported(op.x.device):
+            return op.run_reference()
+        return op.run_kernels(hardware.multiprocessors(op.x.device))
+
+    schema = ", ".join(map(_schema_argument, inspect.signature(kind).parameters.values()))
+    custom = torch.library.custom_op(f"fuse_pass::{name}", call, mutates_args=(), schema=f"({schema}) -> Tensor[]")
+    custom.register_fake(lambda *args: kind(*args)._checked().outputs())
+    kind.overload = getattr(torch.ops.fuse_pass, name).default
+    OPS[name] = kind
+    return kind
+
+
+def _schema_argument(parameter: inspect.Parameter) -> str:
+    types: dict[Any, str] = {
+        Tensor: "Tensor",
+        Tensor | None: "Tensor?",
+        list[Tensor]: "Tensor[]",
+        int: "int",
+        list[int]: "int[]",
+        float: "float",
+        str: "str",
+        torch.dtype | None: "ScalarType?",
+    }
+    declared = f"{types[parameter.annotation]} {parameter.name}"
+    if parameter.default is parameter.empty:
+        return declared
+    return f"{declared}={[] if declared.split()[0].endswith('[]') else parameter.default!r}"

@@ -1,0 +1,54 @@
+"""A plan: the buffers and launches of one call of an op, worked out from shapes and strides alone.
+
+Eager code runs a plan with `run`. A compiler reads the same plan and emits the launches itself.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .sizes import Size
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    programs: Size
+    warps: int
+    args: tuple[Any, ...]  # nested tuples of tensors, sizes and constants
+    writes: tuple[Tensor, ...]
+
+
+@dataclass
+class Plan:
+    """Its tensors are meta or fake ones, which stand for the op's inputs and for buffers to allocate."""
+
+    outputs: list[Tensor]
+    launches: list[Launch] = field(default_factory=list)
+
+    def launch(self, kernel: Any, programs: Size, warps: int, *args: Any, writes: Sequence[Tensor | None]) -> None:
+        self.launches.append(Launch(kernel, programs, warps, args, tuple(t for t in writes if t is not None)))
+
+
+def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return type(value)([map_tensors(fn, item) for item in value])
+    return fn(value) if isinstance(value, Tensor) else value
+
+
+def run(plan: Plan, inputs: dict[int, Tensor], device: torch.device) -> list[Tensor]:
+    """`inputs` gives the real tensor for the `id` of each stand-in that is an input."""
+    real = dict(inputs)
+
+    def resolve(t: Tensor) -> Tensor:
+        if id(t) not in real:
+            real[id(t)] = torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device)
+        return real[id(t)]
+
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        for launch in plan.launches:
+            launch.kernel[(launch.programs,)](*map_tensors(resolve, launch.args), num_warps=launch.warps)
+    return [resolve(t) for t in plan.outputs]

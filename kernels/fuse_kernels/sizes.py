@@ -1,0 +1,57 @@
+"""Arithmetic on sizes that may be symbolic. Nothing here adds a guard."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+Size: TypeAlias = Any  # an int or a torch.SymInt, which torch's own annotations call int
+
+
+def hint(size: Size) -> int:
+    """The value at the first call. It may steer a launch shape, never decide whether a kernel is right."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def same(a: Size, b: Size) -> bool:
+    """Whether two sizes are equal at every call."""
+    return statically_known_true(a == b)
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def broadcasts_to(shape: Sequence[Size], full: Sequence[Size]) -> bool:
+    return len(shape) <= len(full) and all(same(a, 1) or same(a, b) for a, b in zip(shape[::-1], full[::-1], strict=False))
+
+
+def cdiv(a: Size, b: Size) -> Size:
+    return (a + b - 1) // b
+
+
+def power_of_two(size: Size) -> int:
+    """The least one that holds the size's hint."""
+    return 1 << max(hint(size) - 1, 0).bit_length()
+
+
+def channels_last(rank: int) -> list[int]:
+    """A dimension order, outermost first, as `Tensor.dim_order` gives it."""
+    return [0, *range(2, rank), 1]
+
+
+def dimension_order(tensor: torch.Tensor) -> list[int]:
+    """The order of the dimensions in memory. Where that is ambiguous, the one nearest to contiguous."""
+    strides = [hint(stride) for stride in tensor.stride()]
+    placed = [dim for dim, size in enumerate(tensor.shape) if not same(size, 1) and strides[dim]]
+    by_stride = iter(sorted(placed, key=lambda dim: -strides[dim]))
+    return [next(by_stride) if dim in placed else dim for dim in range(tensor.ndim)]
+
+
+def dense_strides(shape: Sequence[Size], order: Sequence[int]) -> list[Size]:
+    strides: list[Size] = [1] * len(shape)
+    step: Size = 1
+    for dim in reversed(order):
+        strides[dim], step = step, step * shape[dim]
+    return strides

@@ -1,0 +1,94 @@
+"""The arithmetic that kernels share. All values are fp32.
+
+Inductor copies a kernel's source together with the globals that it names, so steps are imported by bare name.
+"""
+
+import triton
+import triton.language as tl
+
+from .formula import INSTRUCTIONS
+from .tiles import load
+
+NAMES = tl.constexpr(INSTRUCTIONS)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+ROUND_BF16 = tl.constexpr("{ .reg .b32 r; cvt.rn.bf16x2.f32 r, $3, $2; shl.b32 $0, r, 16; and.b32 $1, r, 0xffff0000; }")
+ROUND_FP16 = tl.constexpr(
+    "{ .reg .b32 r; .reg .b16 a, b; cvt.rn.f16x2.f32 r, $3, $2; mov.b32 {a, b}, r; "
+    "cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+)
+SIGMOID = tl.constexpr(
+    "{ .reg .f32 t; mul.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t; "  # the constant is -log2(e)
+    "add.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 $0, t; }"
+)
+
+
+@triton.jit
+def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round to a 16-bit float and widen again.
+
+    With plain casts the compiler narrows the arithmetic around them and contracts a product and a sum into one
+    FMA, which loses the rounding. It cannot see into assembly, and converting in pairs is faster as well.
+    """
+    if INTERPRETED:
+        return x.to(DTYPE).to(tl.float32)
+    elif tl.bfloat16 == DTYPE:
+        return tl.inline_asm_elementwise(ROUND_BF16, "=r,=r,r,r", [x], tl.float32, is_pure=True, pack=2)
+    else:
+        return tl.inline_asm_elementwise(ROUND_FP16, "=r,=r,r,r", [x], tl.float32, is_pure=True, pack=2)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Four instructions. Triton's own takes a dozen, to keep results below 1e-38 that this one flushes to zero."""
+    if INTERPRETED:
+        return 1.0 / (1.0 + tl.exp(-x))
+    else:
+        return tl.inline_asm_elementwise(SIGMOID, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def _function(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    if NAMES[CODE] == "add":
+        x = x + y
+    elif NAMES[CODE] == "sub":
+        x = x - y
+    elif NAMES[CODE] == "mul":
+        x = x * y
+    elif NAMES[CODE] == "div":
+        x = x * (1.0 / y) if y.numel < x.numel else x / y
+    elif NAMES[CODE] == "max":
+        x = tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+    elif NAMES[CODE] == "neg":
+        x = -x
+    elif NAMES[CODE] == "exp":
+        x = tl.exp(x)
+    elif NAMES[CODE] == "sqrt":
+        x = tl.sqrt_rn(x)
+    elif NAMES[CODE] == "rsqrt":
+        x = tl.rsqrt(x)
+    elif NAMES[CODE] == "sigmoid":
+        x = sigmoid(x)
+    elif NAMES[CODE] == "silu":
+        x = x * sigmoid(x)
+    elif NAMES[CODE] == "bf16":
+        x = rounded(x, tl.bfloat16)
+    elif NAMES[CODE] == "fp16":
+        x = rounded(x, tl.float16)
+    else:
+        tl.static_assert(NAMES[CODE] == "result")
+    return x
+
+
+@triton.jit
+def evaluate(PROGRAM: tl.constexpr, x: tl.tensor, operands: tl.tuple, tile: tl.tuple, s: tl.tensor = 0.0, n: tl.tensor = 0) -> tl.tensor:
+    """A parsed formula on one tile. The loop is unrolled, so only the formula's own arithmetic is left."""
+    values = (x, tl.cast(s, tl.float32), tl.cast(n, tl.float32))
+    for i in tl.static_range(len(PROGRAM)):
+        if NAMES[PROGRAM[i][0]] == "number":
+            x = tl.full((1, 1), PROGRAM[i][1], tl.float32)
+        elif NAMES[PROGRAM[i][0]] == "operand":
+            x = load(operands[PROGRAM[i][1]], tile)
+        else:
+            x = _function(PROGRAM[i][0], values[PROGRAM[i][1]], values[PROGRAM[i][2]])
+        values += (x,)
+    return tl.broadcast_to(x, values[0].shape)

@@ -1,0 +1,1 @@
+"""Recognisers: a functional ATen graph goes in, descriptions of sites come out. Nothing here edits a graph."""

@@ -1,0 +1,164 @@
+"""Plain questions about the nodes of a functional ATen graph."""
+
+import operator
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fuse_kernels.sizes import same, same_shape
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+CASTS = {prims.convert_element_type.default, aten._to_copy.default}
+PAD_MODES = {
+    aten.constant_pad_nd.default: "z",
+    **{getattr(aten, f"replication_pad{axes}d").default: "e" for axes in (1, 2, 3)},
+    **{getattr(aten, f"reflection_pad{axes}d").default: "r" for axes in (1, 2, 3)},
+}
+COPIES = {aten.cat.default, aten.repeat.default, aten._unsafe_index.Tensor, aten.index.Tensor, *PAD_MODES}
+SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default}
+NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
+
+
+def value(node: Any) -> Any:
+    """A node's fake tensor or symbol. Any other argument stands for itself."""
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+
+
+def is_number(argument: Any) -> bool:
+    return isinstance(argument, int | float)
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An ATen call's arguments by name, defaults included."""
+    normalised = torch.fx.operator_schemas.normalize_function(
+        node.target,  # type: ignore[arg-type]
+        node.args,
+        node.kwargs,
+        normalize_to_only_use_kwargs=True,
+    )
+    assert normalised is not None, node.target
+    return normalised.kwargs
+
+
+def source(node: Node) -> Node:
+    """The first argument, for the many ops that have one tensor to work on."""
+    first = node.args[0]
+    assert isinstance(first, Node), node
+    return first
+
+
+def users(node: Node) -> list[Node]:
+    """The nodes that read its data."""
+    return [user for user in node.users if user.target not in SIZE_QUERIES]
+
+
+def used_outside(nodes: Iterable[Node], inside: Collection[Node]) -> bool:
+    return any(user not in inside for node in nodes for user in users(node))
+
+
+def output(node: Node, index: int) -> Node | None:
+    return next((user for user in node.users if user.target is operator.getitem and user.args[1] == index), None)
+
+
+def is_cast(node: Node) -> bool:
+    return node.target in CASTS and value(node).device == value(source(node)).device
+
+
+def is_identity(node: Node) -> bool:
+    """Whether the node has the values, shape and dtype of its first argument: `clone`, `/ 1.0`, an empty pad."""
+    if not (node.op == "call_function" and node.args and is_tensor(node) and is_tensor(node.args[0])):
+        return False
+    result, given = value(node), value(node.args[0])
+    if result.dtype != given.dtype or not same_shape(result.shape, given.shape):
+        return False
+    if node.target in NEUTRAL:
+        return is_number(node.args[1]) and node.args[1] == NEUTRAL[node.target]
+    if node.target in PAD_MODES:
+        return all(same(value(width), 0) for width in arguments(node)["pad" if PAD_MODES[node.target] == "z" else "padding"])
+    return is_cast(node) or node.target in (aten.clone.default, aten.alias.default, aten.expand.default, aten.slice.Tensor)
+
+
+def is_widening(node: Node) -> bool:
+    """A cast from a 16-bit float to fp32, which changes no value."""
+    narrow = (torch.float16, torch.bfloat16)
+    return is_cast(node) and value(node).dtype == torch.float32 and value(source(node)).dtype in narrow
+
+
+def without_identities(node: Node) -> Node:
+    while is_identity(node):
+        node = source(node)
+    return node
+
+
+def same_values(node: Node) -> Node:
+    """The earliest node with these values, in any dtype."""
+    while is_identity(node) or is_widening(node):
+        node = source(node)
+    return node
+
+
+def is_view(node: Node) -> bool:
+    """Whether the result shares its first argument's memory."""
+    if node.target is operator.getitem:
+        return is_view(source(node))
+    return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
+
+
+def is_fusible(node: Node) -> bool:
+    """Whether Inductor would generate code for it that can share a kernel with a norm."""
+    return node.target in CASTS or node.target in COPIES or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def readers(node: Node) -> Iterator[Node]:
+    """The users that do something with the values, looking through views and identities."""
+    for user in users(node):
+        if is_view(user) or is_identity(user):
+            yield from readers(user)
+        else:
+            yield user
+
+
+def escapes(node: Node) -> bool:
+    """Whether its memory, and so its strides and aliasing, can be seen: by the caller, or by an op that is not ATen's."""
+    return any(sees_memory(user) or (is_view(user) and escapes(user)) for user in node.users)
+
+
+def sees_memory(node: Node) -> bool:
+    if node.op != "call_function" or node.target is operator.getitem:
+        return node.op == "output"
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet is None or node.target.namespace not in ("aten", "prims", "fuse_pass"):  # type: ignore[union-attr]
+        return True
+    return node.target is aten.view.dtype or packet in (
+        *(aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias),
+        *(aten.view_as_complex, aten.sym_stride, aten.sym_storage_offset, aten.resize, aten.resize_as, aten.set_),
+    )
+
+
+def dependents(nodes: Iterable[Node], before: Node, limit: int = 96) -> set[Node] | None:
+    """The nodes ahead of `before` in the graph that depend on `nodes`, or None if there are over `limit`."""
+    found: set[Node] = set()
+    pending = list(nodes)
+    while pending:
+        for user in pending.pop().users:
+            if user < before and user not in found:
+                found.add(user)
+                pending.append(user)
+        if len(found) > limit:
+            return None
+    return found
+
+
+def can_wait(results: Collection[Node], inputs: Iterable[Node], until: Node) -> bool:
+    """Whether one op that reads `inputs` and stands at `until` can supply `results`, whose users then move behind it."""
+    moved = dependents(results, until)
+    if moved is None or any(node.is_impure() for node in moved):
+        return False
+    return not any(node in moved or node in results for node in inputs)

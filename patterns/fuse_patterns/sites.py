@@ -1,0 +1,74 @@
+"""A site: a core, such as a norm, with the neighbours that one op can take in."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from .chains import Chain
+from .expressions import Expression, Operand, leaves
+from .nodes import can_wait, used_outside
+from .norms import Norm
+from .placements import Placement, placement_after
+from .sums import Sum, plain_input, sum_before
+from .views import Moves
+
+
+@dataclass(frozen=True)
+class Site:
+    anchor: Node  # its line in the model is the site's
+    total: Sum
+    chain: Chain
+    placement: Placement | None
+    norm: Norm | None = None
+    repeats: tuple[int, ...] = ()  # of an upsampling, which has no norm
+
+    @property
+    def end(self) -> Node:
+        """The node that the op's first result replaces."""
+        return self.placement.end if self.placement else self.chain.end
+
+    @property
+    def moves(self) -> Moves:
+        """From the axes of `end` to the op's."""
+        return () if self.placement else self.chain.moves
+
+    @property
+    def nodes(self) -> frozenset[Node]:
+        return self.total.nodes | self.chain.nodes | (self.placement.nodes if self.placement else frozenset())
+
+    @property
+    def shared(self) -> bool:
+        """Whether a value inside the core has a user outside, for which the core must still be computed."""
+        return is_shared(self.chain)
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [self.total.x, *_operands([self.total.expression, *self.chain.statements])]
+
+
+def is_shared(chain: Chain) -> bool:
+    return used_outside(chain.nodes - {chain.end}, chain.nodes)
+
+
+def _operands(expressions: Iterable[Expression]) -> list[Operand]:
+    return [leaf for expression in expressions for leaf in leaves(expression) if isinstance(leaf, Operand)]
+
+
+def with_neighbours(input: Node, moves: Moves, chain: Chain, viewed: Chain) -> tuple[Sum, Chain, Placement | None]:
+    """What can be absorbed around a core from `input` to `chain.end`, of which `viewed.end` is the last view.
+
+    A neighbour is left out if one of the op's operands would have to wait for one of its results.
+    """
+    inputs = [operand.node for operand in _operands(chain.statements)]
+    placement = None if viewed.moves else placement_after(viewed.end)
+    if placement:
+        history = [placement.history] if placement.history else []
+        if can_wait([chain.end], inputs + history, placement.end):
+            chain, inputs = viewed, inputs + history
+        else:
+            placement = None
+    total = sum_before(input, moves, chain.nodes)
+    if total and total.kept and not can_wait([total.kept], inputs, (placement or chain).end):
+        total = None
+    return total or plain_input(input, moves), chain, placement

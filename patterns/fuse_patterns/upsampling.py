@@ -1,0 +1,74 @@
+"""Nearest-neighbour upsampling by whole factors. It arrives as an indexing with `floor((i + offset) * scale)`."""
+
+import operator
+import struct
+from fractions import Fraction
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from fuse_kernels.sizes import hint, same
+
+from .chains import Chain, extended
+from .nodes import CASTS, aten, is_number, prims, source, value
+from .sites import Site, with_neighbours
+
+INDEX = sympy.Symbol("i")
+OPERATIONS: dict[Any, Any] = {
+    **dict.fromkeys([aten.add.Tensor, operator.add], operator.add),
+    **dict.fromkeys([aten.mul.Tensor, operator.mul], operator.mul),
+    **dict.fromkeys([aten.div.Tensor, aten.true_divide.Tensor, operator.truediv], operator.truediv),
+    torch.sym_float: lambda size: size,
+}
+
+
+def _exact(argument: Any) -> Any:
+    """The value in exact arithmetic, as a function of INDEX and the graph's sizes. NaN where that is not known."""
+    if is_number(argument):
+        simple = Fraction(argument).limit_denominator(64) if abs(argument) < 2**31 else None
+        return sympy.Rational(simple) if simple is not None and float(simple) == argument else sympy.nan
+    if isinstance(value(argument), torch.SymInt):
+        return value(argument).node.expr
+    if argument.target is prims.iota.default:
+        return _exact(argument.kwargs["start"]) + INDEX * _exact(argument.kwargs["step"])
+    if argument.target in CASTS or argument.target is aten.scalar_tensor.default:
+        given = _exact(argument.args[0])
+        lossless = (torch.float32, torch.float64, *([torch.int64] if given.is_integer else []))
+        return given if value(argument).dtype in lossless else sympy.nan
+    if argument.target in OPERATIONS and not argument.kwargs:
+        return OPERATIONS[argument.target](*map(_exact, argument.args))
+    return sympy.nan
+
+
+def _factor(index: Node, size: Any, new_size: Any, later_axes: int) -> int | None:
+    """f, if `index` is `arange(size * f) // f` along its own axis."""
+    factor = hint(new_size) // max(hint(size), 1)
+    if not factor or not same(new_size, size * factor) or value(index).ndim != later_axes + 1:
+        return None
+    while index.target is aten.unsqueeze.default and index.args[1] in (-1, value(index).ndim - 1):
+        index = source(index)
+    if value(index).ndim != 1 or index.target not in CASTS or value(index).dtype != torch.int64:
+        return None
+    position = sympy.expand(_exact(source(index)) * factor)
+    return factor if position in (INDEX, INDEX + sympy.Rational(1, 2)) and _floats_agree(factor, new_size) else None
+
+
+def _floats_agree(factor: int, count: Any) -> bool:
+    """The graph works in fp32, where `i * (1 / factor)` can land just under a whole number if the scale rounds down."""
+    (scale,) = struct.unpack("f", struct.pack("f", 1 / factor))
+    return Fraction(scale) >= Fraction(1, factor) and hint(count) < 2**20
+
+
+def site_at(node: Node) -> Site | None:
+    if node.target is not aten._unsafe_index.Tensor:
+        return None
+    given, result, indices = value(source(node)), value(node), list(node.args[1])  # type: ignore[arg-type]
+    if not 2 < len(indices) == given.ndim == result.ndim or indices[:2] != [None, None] or None in indices[2:]:
+        return None
+    repeats = [_factor(indices[d], given.shape[d], result.shape[d], given.ndim - 1 - d) for d in range(2, given.ndim)]
+    if None in repeats:
+        return None
+    ends = extended(Chain(node, (), (), frozenset({node})), affine=False)
+    return Site(node, *with_neighbours(source(node), (), *ends), repeats=tuple(filter(None, repeats)))

@@ -1,0 +1,118 @@
+"""Calls of every op, chosen to reach each kernel and each branch of its addressing."""
+
+import dataclasses
+
+import torch
+
+from fuse_kernels.channel_norm import ChannelNorm
+from fuse_kernels.group_norm import GroupNorm
+from fuse_kernels.restride import Restride
+from fuse_kernels.sizes import channels_last, dense_strides
+from fuse_kernels.upsample import Upsample
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+LAST4, LAST5, FIRST5 = channels_last(4), channels_last(5), [0, 1, 2, 3, 4]
+AFFINE_SILU = "bf16(x * a + b); bf16(silu(x))"
+L2_SILU = "bf16(x / max(sqrt(s), 1e-12)); bf16(x * 9.75); bf16(x * a); bf16(silu(x))"
+LAYER_NORM = {"centre": "x - s / n", "after": "x * rsqrt(s / n + 1e-05) * a + b; silu(x)"}
+
+
+def image(*shape, order=None, dtype=BF16):
+    """Every channel has a mean of its own, so that mixing up groups shows."""
+    values = torch.randn(shape) + torch.randn(*shape[:2], *[1] * (len(shape) - 2))
+    strides = dense_strides(shape, order or range(len(shape)))
+    return torch.empty_strided(shape, strides, dtype=dtype).copy_(values)
+
+
+def per_channel(x, count=2, dtype=None):
+    return [torch.randn(x.shape[1], *[1] * (x.ndim - 2)).to(dtype or x.dtype) for _ in range(count)]
+
+
+def group_norm(x, groups, **more):
+    return GroupNorm(x, per_channel(x), **{"after": AFFINE_SILU, "groups": groups} | more)
+
+
+def with_neighbours(op):
+    """A bias, a residual with a bias of its own and a time embedding, with their sum as a result."""
+    x = op.x
+    embedding = torch.randn(*x.shape[:2], *[1] * (x.ndim - 2)).to(x.dtype)
+    operands = [*per_channel(x, 4), torch.randn_like(x), embedding]
+    before = "bf16(x + c); bf16(x + bf16(e + d)); bf16(x + f)"
+    return dataclasses.replace(op, operands=operands, before=before, sum_order=op.order or list(range(x.ndim)))
+
+
+def streaming(op, frames=2, **more):
+    history = image(*op.x.shape[:2], frames, *op.x.shape[3:], order=[0, 2, 1, 3, 4])
+    more = {"pad": [0, 0, 1, 1, 1, 1], "pad_modes": "zzz", "tail": 2, "tail_order": FIRST5} | more
+    return dataclasses.replace(op, history=history, order=LAST5, **more)
+
+
+def l2(x, **more):
+    return ChannelNorm(x, per_channel(x), after=L2_SILU, **more)
+
+
+def layer_norm(x):
+    return ChannelNorm(x, per_channel(x), **LAYER_NORM)
+
+
+def modulated(x, shape):
+    operands = [*per_channel(x), image(*shape), image(*shape, dtype=F32)]
+    after = "bf16(x * a + b); bf16(x * bf16(1.0 + c)); x + d; x * sigmoid(x)"
+    return GroupNorm(x, operands, after=after, dtype=F32, groups=4)
+
+
+GROUP_NORMS = {
+    "rank_2": lambda: group_norm(image(5, 24), 3),
+    "rank_3": lambda: group_norm(image(2, 12, 37), 4),
+    "channels_first": lambda: group_norm(image(2, 30, 8, 10), 3),
+    "channels_last": lambda: group_norm(image(2, 320, 7, 9, order=LAST4), 32, order=LAST4),
+    "odd_groups": lambda: group_norm(image(1, 21, 6, 11, order=LAST4), 7, order=LAST4),
+    "instance": lambda: group_norm(image(2, 6, 9, 9, order=LAST4), 6),
+    "one_wide_group": lambda: group_norm(image(2, 600, 3, 5, order=LAST4), 1, order=LAST4),
+    "transposing": lambda: group_norm(image(1, 64, 9, 16), 32, order=LAST4),
+    "strided": lambda: group_norm(image(2, 20, 7, 19)[:, 3:19, 1:, ::2], 4),
+    "broadcast_input": lambda: group_norm(image(2, 16, 1, 1).expand(2, 16, 5, 6), 2),
+    "fp16": lambda: group_norm(30 * image(2, 16, 9, 8, dtype=F16), 4, after="fp16(x * a + b); x / (1.0 + exp(-x))"),
+    "fp32": lambda: group_norm(image(2, 16, 9, 8, dtype=F32), 4, after="x * a + b", eps=0.5),
+    "large_mean": lambda: group_norm(image(1, 16, 20, 20, dtype=F32, order=LAST4) + 300, 4, after="x * a + b"),
+    "per_sample": lambda: modulated(image(3, 16, 5, 6), (3, 16, 1, 1)),
+    "per_frame": lambda: modulated(image(2, 8, 3, 5, 6, order=LAST5), (1, 8, 3, 1, 6)),
+    "per_pixel": lambda: modulated(image(2, 8, 5, 6), (2, 1, 5, 6)),
+    "neighbours": lambda: with_neighbours(group_norm(image(2, 40, 9, 9, order=LAST4), 4, order=LAST4)),
+    "sum_unused": lambda: dataclasses.replace(with_neighbours(group_norm(image(2, 8, 9, 9), 4)), sum_order=[]),
+    "replicate": lambda: group_norm(
+        image(2, 32, 3, 4, 5, order=LAST5), 8, order=LAST5, pad=[2, 0, 1, 1, 1, 1], pad_modes="eee"
+    ),
+    "streaming": lambda: streaming(group_norm(image(1, 32, 3, 4, 8, order=LAST5), 8)),
+}
+OTHERS = {
+    "l2_channels_first": lambda: l2(image(2, 96, 2, 5, 7)),
+    "l2_channels_last": lambda: l2(image(2, 96, 2, 5, 7, order=LAST5), order=LAST5),
+    "l2_neighbours": lambda: with_neighbours(l2(image(1, 24, 2, 5, 7, order=LAST5), order=LAST5)),
+    "l2_zero_pad": lambda: l2(image(2, 40, 2, 3, 4, order=LAST5), order=LAST5, pad=[2, 0, 1, 1, 1, 1], pad_modes="zzz"),
+    "l2_reflect": lambda: l2(image(2, 5, 4, 6), pad=[3, 1, 0, 2], pad_modes="rr"),
+    "l2_mixed_pad": lambda: l2(image(1, 8, 3, 4, 5), order=LAST5, pad=[2, 1, 1, 2, 1, 0], pad_modes="erz"),
+    "l2_streaming": lambda: streaming(with_neighbours(l2(image(2, 96, 4, 4, 8, order=LAST5), order=LAST5))),
+    "l2_first_frame": lambda: streaming(l2(image(1, 32, 1, 4, 4, order=LAST5)), 1, pad=[1, 0, 1, 1, 1, 1]),
+    "l2_all_frames": lambda: streaming(l2(image(1, 32, 3, 4, 4, order=LAST5)), tail=0, pad_modes="eee"),
+    "layer_norm_odd": lambda: layer_norm(image(2, 77, 9, dtype=F32) + 50),
+    "layer_norm_rank_2": lambda: layer_norm(image(3, 1100, dtype=F16)),
+    "layer_norm_too_wide_for_registers": lambda: layer_norm(image(2, 16500, 2, dtype=F32, order=[0, 2, 1])),
+    "upsample": lambda: Upsample(image(2, 40, 3, 5, order=LAST4), [], order=LAST4, repeats=[2, 2]),
+    "upsample_sum": lambda: with_neighbours(Upsample(image(2, 8, 3, 5), [], repeats=[3, 2])),
+    "upsample_causal": lambda: Upsample(
+        image(1, 32, 2, 3, 4, order=LAST5),
+        [],
+        order=LAST5,
+        history=image(1, 32, 1, 6, 8, order=LAST5),
+        pad=[2, 0, 1, 1, 1, 1],
+        pad_modes="eee",
+        repeats=[2, 2, 2],
+    ),
+    "restride": lambda: Restride(image(5, 24, 3, 3), LAST4),
+    "restride_3d": lambda: Restride(image(3, 40, 3, 3, 3), LAST5),
+    "restride_odd": lambda: Restride(image(3, 5, 2, 3, dtype=F32), LAST4),
+    "restride_back": lambda: Restride(image(3, 40, 3, 3, order=LAST4), [0, 1, 2, 3]),
+    "empty_batch": lambda: group_norm(image(0, 8, 3, 3), 2, pad=[1, 1, 1, 1], pad_modes="zz"),
+}
+CALLS = GROUP_NORMS | OTHERS

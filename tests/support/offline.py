@@ -1,0 +1,102 @@
+"""Inductor's CUDA code for a call, and its kernels built for a card, on a machine that has none.
+
+`pretend_gpu` changes torch and Triton for good, so tests use it in a process of their own.
+"""
+
+import copy
+import re
+import types
+from unittest import mock
+
+import torch
+import triton
+from torch._inductor.graph import GraphLowering
+from torch._subclasses.fake_tensor import FakeTensorMode
+from triton.backends.compiler import GPUTarget
+
+CARD = types.SimpleNamespace(
+    name="pretended H100", major=9, minor=0, multi_processor_count=132, warp_size=32, total_memory=80 << 30,
+    regs_per_multiprocessor=65536, max_threads_per_multi_processor=2048, max_threads_per_block=1024,
+    L2_cache_size=50 << 20, gcnArchName="", shared_memory_per_block_optin=227 << 10, shared_memory_per_block=48 << 10,
+    shared_memory_per_multiprocessor=228 << 10,
+)  # fmt: skip
+
+
+class Generated(BaseException):
+    pass
+
+
+def pretend_gpu():
+    from torch._dynamo.device_interface import CudaInterface
+
+    driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=lambda: 0)
+    triton.runtime.driver.set_active(driver)
+    torch.cuda.get_device_properties = lambda *_: CARD
+    torch.cuda.get_device_capability = lambda *_: (CARD.major, CARD.minor)
+    torch.cuda._exchange_device, torch.cuda._maybe_exchange_device = lambda _: -1, lambda _: -1
+    torch.cuda.current_device = lambda: 0
+    CudaInterface.get_device_properties = CudaInterface.Worker.get_device_properties = staticmethod(lambda *_: CARD)
+    CudaInterface.is_available = CudaInterface.is_bf16_supported = staticmethod(lambda *_, **__: True)
+    torch._C._select_conv_backend = lambda *_, **__: torch._C._ConvBackend.Cudnn
+    torch._C._conv_determine_backend_memory_format = _cudnn_memory_format
+    torch._inductor.config.force_disable_caches = True
+    torch._inductor.config.shape_padding = torch._inductor.config.joint_graph_constant_folding = False  # they run ops
+    torch._inductor.config.compile_threads = 1
+
+    def stop_with_code(graph):
+        raise Generated(graph.codegen()[0].value)
+
+    GraphLowering.compile_to_module = stop_with_code
+
+
+def _cudnn_memory_format(x, weight, _):
+    last = torch.channels_last_3d if weight.ndim == 5 else torch.channels_last
+    suggested = map(torch._prims_common.suggest_memory_format, (x, weight))
+    return last if last in suggested else torch.contiguous_format
+
+
+def generated_code(fn, args=(), kwargs=None, **compile_kwargs):
+    """`fn` and its arguments are copied, with a fake CUDA tensor for each real one."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def on_gpu(tensor, _):
+        with mode:
+            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda")
+            fake.__dict__.update({k: v for k, v in tensor.__dict__.items() if k.startswith("_dynamo")})
+            return torch.nn.Parameter(fake, False) if isinstance(tensor, torch.nn.Parameter) else fake
+
+    with mock.patch.dict("copy._deepcopy_dispatch", {torch.Tensor: on_gpu, torch.nn.Parameter: on_gpu}):
+        fn, args, kwargs = copy.deepcopy((fn, args, kwargs or {}))
+    torch.compiler.reset()
+    try:
+        with torch.no_grad():
+            torch.compile(fn, fullgraph=True, **compile_kwargs)(*args, **kwargs)
+    except Generated as stopped:
+        return stopped.args[0]
+    raise AssertionError("no code was generated")
+
+
+def launches(code):
+    """The kernels and library calls of generated code, in order, without their numbers."""
+    calls = re.findall(r"(\w+?)(?:_\d+)?\.run\(|(extern_kernels\.\w+|torch\.ops\.[\w.]+)\(", code[code.index("def call(") :])
+    return [kernel or library for kernel, library in calls]
+
+
+def build(code, capability=90, prefix="fuse_pass"):
+    """Compile our kernels from the very source and signature that Inductor would use: {name: kernel}."""
+    from torch._inductor.codecache import PyCodeCache
+
+    built = {}
+    for name, function, source in re.findall(rf"^({prefix}\w+) = async_compile\.triton\('(\w+)', '''(.*?)''', device_str", code, re.M | re.S):
+        tuner = getattr(PyCodeCache.load(source), function)
+        meta, config = tuner.triton_meta, tuner.configs[0]
+        ast = triton.compiler.ASTSource(tuner.fn, meta["signature"], meta["constants"] | config.kwargs, meta["configs"][0])
+        options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+        built[name] = triton.compile(ast, GPUTarget("cuda", capability, 32), options)
+    return built
+
+
+def build_direct(op):
+    """Compile the kernels that an op launches when it is called from eager code."""
+    plan = op.plan(CARD.multi_processor_count)
+    return [launch.kernel.warmup(*launch.args, grid=(1,), num_warps=launch.warps) for launch in plan.launches]
