@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from fuse_kernels.op import Op
 from fuse_kernels.restride import Restride
-from fuse_kernels.sizes import dense_strides, dimension_order, same, same_shape
+from fuse_kernels.sizes import dense_strides, dimension_order, same, spans
 from fuse_patterns.nodes import aten, dependents, escapes, is_tensor, is_view, value
 from fuse_patterns.views import Move
 
@@ -23,6 +23,13 @@ def evaluate(node: Node) -> Any:
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value)
     with internals.faking((args, kwargs)):
         return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def after_moves(tensor: torch.Tensor, moves: Iterable[Move]) -> torch.Tensor:
+    with internals.faking(tensor):
+        for move in moves:
+            tensor = getattr(tensor, move.kind)(move.argument)
+    return tensor
 
 
 def has_order(tensor: torch.Tensor, order: Sequence[int]) -> bool:
@@ -86,7 +93,7 @@ class Editor:
 
     def replace(self, old: Node, new: Node) -> None:
         """Users of `old` that stand in front of `new` move behind it."""
-        assert value(old).dtype == value(new).dtype and same_shape(value(old).shape, value(new).shape), (old, new)
+        assert value(old).dtype == value(new).dtype and spans(value(old).shape, value(new).shape), (old, new)
         early = dependents([old], new, limit=len(self.graph.nodes)) or set()
         for node in sorted(early, reverse=True):
             new.append(node)

@@ -13,10 +13,11 @@ from fuse_kernels.channel_norm import ChannelNorm, resident
 from fuse_kernels.group_norm import GroupNorm
 from fuse_kernels.image import ImageOp
 from fuse_kernels.op import FLOATS
-from fuse_kernels.sizes import hint, same, same_shape
-from fuse_patterns.nodes import is_fusible, is_tensor, readers, value
+from fuse_kernels.sizes import hint, same, spans
+from fuse_patterns.nodes import escapes, is_fusible, is_tensor, readers, value
 from fuse_patterns.sites import Site
 
+from .editor import after_moves
 from .options import Options
 
 BARRIER = 2  # a tensor that Inductor would have kept in registers is written and read
@@ -69,9 +70,11 @@ def _loss(site: Site, op: ImageOp) -> str | None:
 def _barriers(site: Site, op: ImageOp) -> tuple[int, int]:
     """How many tensors would go through memory, before the op and after it, only because the op is there."""
     nodes = site.nodes
-    whole = {operand.node for operand in site.operands if same_shape(operand.shape, op.x.shape)}
+    whole = {operand.node for operand in site.operands if spans(operand.shape, op.x.shape)}
     before = sum(is_fusible(node) and all(reader in nodes for reader in readers(node)) for node in whole)
-    return before, int(all(map(is_fusible, readers(site.end))))
+    result = value(site.end)
+    copied_out = escapes(site.end) and after_moves(result, site.moves).untyped_storage() is not result.untyped_storage()
+    return before, int(copied_out or all(map(is_fusible, readers(site.end))))
 
 
 def _saving(site: Site, op: ImageOp) -> float:

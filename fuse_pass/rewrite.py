@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from fuse_kernels.channel_norm import ChannelNorm
@@ -17,8 +16,7 @@ from fuse_patterns.sites import Site
 from fuse_patterns.sums import has_bias
 from fuse_patterns.views import Move, Moves, inverse
 
-from . import torch_internals as internals
-from .editor import Editor
+from .editor import Editor, after_moves
 from .layout import Layout
 
 
@@ -65,14 +63,7 @@ def _order(node: Node, moves: Moves, follows_convolution: bool, layout: Layout) 
     only_seen = escapes(node) and all(map(sees_memory, readers(node)))
     if len(shape) > 2 and not only_seen and (follows_convolution or layout.feeds_convolution(node)):
         return channels_last(len(shape))
-    return dimension_order(_moved(value(node), moves))
-
-
-def _moved(tensor: torch.Tensor, moves: Moves) -> torch.Tensor:
-    with internals.faking(tensor):
-        for move in moves:
-            tensor = getattr(tensor, move.kind)(move.argument)
-    return tensor
+    return dimension_order(after_moves(value(node), moves))
 
 
 def _resolved(op: ImageOp, resolve: Any) -> ImageOp:
@@ -81,7 +72,7 @@ def _resolved(op: ImageOp, resolve: Any) -> ImageOp:
 
 
 def with_fake_tensors(op: ImageOp) -> ImageOp:
-    return _resolved(op, lambda operand: _moved(value(operand.node), operand.moves))
+    return _resolved(op, lambda operand: after_moves(value(operand.node), operand.moves))
 
 
 def insert(editor: Editor, site: Site, op: ImageOp) -> None:

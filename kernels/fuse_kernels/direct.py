@@ -17,6 +17,8 @@ def apply_group_norm_silu(x: Tensor, norm: nn.Module, activation: Callable[[Tens
     """
     if not (isinstance(norm, nn.GroupNorm) and _fusable(x, norm, activation)):
         return activation(norm(x))
+    if torch.compiler.is_compiling():  # a compiler does better with the plain form, where it sees the neighbours
+        return activation(norm(x)).contiguous()
     per_channel = (-1,) + (1,) * (x.ndim - 2)
     operands = [norm.weight.view(per_channel), norm.bias.view(per_channel)]
     return GroupNorm(x, operands, after="silu(x * a + b)", groups=norm.num_groups, eps=norm.eps)()[0]
@@ -24,7 +26,7 @@ def apply_group_norm_silu(x: Tensor, norm: nn.Module, activation: Callable[[Tens
 
 def _fusable(x: Tensor, norm: nn.GroupNorm, activation: object) -> bool:
     return (
-        not (torch.is_grad_enabled() or x.requires_grad or torch.compiler.is_compiling())
+        not (torch.is_grad_enabled() or x.requires_grad)
         and type(norm).forward is nn.GroupNorm.forward  # a subclass may compute something else
         and isinstance(activation, nn.SiLU)
         and type(activation).forward is nn.SiLU.forward
@@ -35,5 +37,6 @@ def _fusable(x: Tensor, norm: nn.GroupNorm, activation: object) -> bool:
             p is not None and (p.dtype, p.device, p.shape) == (x.dtype, x.device, x.shape[1:2])
             for p in (norm.weight, norm.bias)
         )
-        and not hardware.unsupported(x.device)
+        and x.is_cuda
+        and (torch.compiler.is_compiling() or not hardware.unsupported(x.device))
     )

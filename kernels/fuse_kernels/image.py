@@ -15,7 +15,7 @@ from . import formula, padding
 from .formula import Program
 from .op import FLOATS, Op
 from .plan import Plan
-from .sizes import Size, broadcasts_to, cdiv, dense_strides, hint, power_of_two, same, same_shape
+from .sizes import Size, broadcasts_to, cdiv, dense_strides, hint, power_of_two, same, spans
 from .steps import evaluate
 from .tiles import channel_block, constant, index_type, load_whole, store, tile_at, view
 
@@ -75,7 +75,7 @@ class ImageOp(Op):
         if history is not None and not (
             history.ndim == x.ndim > 2
             and history.dtype == (self.dtype or x.dtype)
-            and same_shape(_but_frames(history.shape), _but_frames(self._core_shape()))
+            and spans(_but_frames(history.shape), _but_frames(self._core_shape()))
         ):
             return "history must have the result's dtype, and its shape except along axis 2"
         if self.tail and not (x.ndim > 2 and self.tail > 0):
@@ -198,7 +198,7 @@ class Ends:
         """For the tensors as large as x: which of the two layouts occur. Both mean a transposition."""
         if hint(self.positions) == 1:
             return {True}
-        whole = [t for t in self.operands if same_shape(t.shape, self.x.shape)]
+        whole = [t for t in self.operands if spans(t.shape, self.x.shape)]
         tensors = [self.x, *whole, *self.written] + ([] if self.total is None else [self.total])
         return {hint(t.stride(1)) == 1 and hint(t.shape[1]) > 1 for t in tensors}
 

@@ -24,7 +24,14 @@ def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
 
 
 def broadcasts_to(shape: Sequence[Size], full: Sequence[Size]) -> bool:
-    return len(shape) <= len(full) and all(same(a, 1) or same(a, b) for a, b in zip(shape[::-1], full[::-1], strict=False))
+    """By the hints: a graph guards that its operands fit, even where their sizes are different expressions."""
+    pairs = zip(shape[::-1], full[::-1], strict=False)
+    return len(shape) <= len(full) and all(same(a, 1) or hint(a) == hint(b) for a, b in pairs)
+
+
+def spans(shape: Sequence[Size], full: Sequence[Size]) -> bool:
+    """Whether `shape` fills `full` without being broadcast."""
+    return broadcasts_to(shape, full) and broadcasts_to(full, shape)
 
 
 def cdiv(a: Size, b: Size) -> Size:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from fuse_kernels.sizes import same_shape
+from fuse_kernels.sizes import spans
 
 from .activations import silu_of
 from .expressions import Expression, X, alike, arithmetic, bind, call, function_of, leaves, operand, unrounded
@@ -33,7 +33,7 @@ class Chain:
         if step is None or list(leaves(step)).count(self.end) != 1:
             return None
         shape = value(self.end).shape
-        if not same_shape(value(user).shape, shape):
+        if not spans(value(user).shape, shape):
             return None
         if not (is_identity(user) or is_cast(user) or (function_of(step) in AFFINE and self._is_linear_in(step))):
             return None

@@ -19,6 +19,7 @@ PAD_MODES = {
 }
 COPIES = {aten.cat.default, aten.repeat.default, aten._unsafe_index.Tensor, aten.index.Tensor, *PAD_MODES}
 SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default}
+TAKE_ANY_STRIDES = ("_unsafe_", "_to_copy", "_fused_rms_norm", "_adaptive_avg_pool")  # though private
 NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
 
 
@@ -136,8 +137,12 @@ def sees_memory(node: Node) -> bool:
     packet = getattr(node.target, "overloadpacket", None)
     if packet is None or node.target.namespace not in ("aten", "prims", "fuse_pass"):  # type: ignore[union-attr]
         return True
+    # Ops such as flash attention were chosen for their inputs' strides, and are wrong on others.
+    specialised = packet.__name__.startswith(("_", "cudnn_", "mkldnn_", "miopen_"))
+    if specialised and node.target.namespace == "aten":  # type: ignore[union-attr]
+        return not packet.__name__.startswith(TAKE_ANY_STRIDES)
     return node.target is aten.view.dtype or packet in (
-        *(aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias),
+        *(aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter),
         *(aten.view_as_complex, aten.sym_stride, aten.sym_storage_offset, aten.resize, aten.resize_as, aten.set_),
     )
 

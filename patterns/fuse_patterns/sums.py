@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from fuse_kernels.op import FLOATS
-from fuse_kernels.sizes import same_shape
+from fuse_kernels.sizes import spans
 
 from .expressions import Expression, Operand, X, arithmetic, bind, call, function_of, operand, rounded
 from .nodes import aten, is_cast, is_fusible, is_identity, is_widening, readers, source, users, value
@@ -32,7 +32,7 @@ def _adds_a_bias(node: Node) -> bool:
     """Such a sum costs no reading, so each user that can may as well repeat it."""
     if has_bias(node):
         return True
-    whole = [n for n in node.all_input_nodes if same_shape(value(n).shape, value(node).shape)] if _is_step(node) else []
+    whole = [n for n in node.all_input_nodes if spans(value(n).shape, value(node).shape)] if _is_step(node) else []
     return len(whole) == 1 and whole[0].target is aten.convolution.default and function_of(arithmetic(node)) == "add"
 
 
@@ -88,7 +88,7 @@ class _Walk:
         return bind(
             step,
             {
-                n: self.term(n, moves) if same_shape(value(n).shape, shape) else operand(n, shape, moves)
+                n: self.term(n, moves) if spans(value(n).shape, shape) else operand(n, shape, moves)
                 for n in node.all_input_nodes
             },
         )

@@ -20,6 +20,7 @@ OPERATIONS: dict[Any, Any] = {
     **dict.fromkeys([aten.add.Tensor, operator.add], operator.add),
     **dict.fromkeys([aten.mul.Tensor, operator.mul], operator.mul),
     **dict.fromkeys([aten.div.Tensor, aten.true_divide.Tensor, operator.truediv], operator.truediv),
+    **dict.fromkeys([aten.sub.Tensor, operator.sub], operator.sub),
     torch.sym_float: lambda size: size,
 }
 
@@ -51,7 +52,7 @@ def _factor(index: Node, size: Any, new_size: Any, later_axes: int) -> int | Non
         index = source(index)
     if value(index).ndim != 1 or index.target not in CASTS or value(index).dtype != torch.int64:
         return None
-    position = sympy.expand(_exact(source(index)) * factor)
+    position = sympy.cancel(_exact(source(index)) * factor)
     return factor if position in (INDEX, INDEX + sympy.Rational(1, 2)) and _floats_agree(factor, new_size) else None
 
 

@@ -55,8 +55,8 @@ def _cudnn_memory_format(x, weight, _):
     return last if last in suggested else torch.contiguous_format
 
 
-def generated_code(fn, args=(), kwargs=None, **compile_kwargs):
-    """`fn` and its arguments are copied, with a fake CUDA tensor for each real one."""
+def on_fake_gpu(value):
+    """A deep copy with a fake CUDA tensor for each real one. Tracing those needs no `pretend_gpu`."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     def on_gpu(tensor, _):
@@ -66,7 +66,11 @@ def generated_code(fn, args=(), kwargs=None, **compile_kwargs):
             return torch.nn.Parameter(fake, False) if isinstance(tensor, torch.nn.Parameter) else fake
 
     with mock.patch.dict("copy._deepcopy_dispatch", {torch.Tensor: on_gpu, torch.nn.Parameter: on_gpu}):
-        fn, args, kwargs = copy.deepcopy((fn, args, kwargs or {}))
+        return copy.deepcopy(value)
+
+
+def generated_code(fn, args=(), kwargs=None, **compile_kwargs):
+    fn, args, kwargs = on_fake_gpu((fn, args, kwargs or {}))
     torch.compiler.reset()
     try:
         with torch.no_grad():

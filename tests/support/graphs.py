@@ -1,0 +1,82 @@
+"""The graph that the pass leaves, as text and as something to run, without waiting for Inductor's C++."""
+
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from fuse_pass import pipeline, torch_internals
+from fuse_pass.options import Options
+from fuse_pass.report import Report
+from tests.support.checking import Trap, check
+from tests.support.offline import on_fake_gpu
+
+FORCE = Options(force=True)
+
+
+@dataclass
+class Rewritten:
+    text: str
+    report: Report
+
+    @property
+    def fused(self):
+        return self.report.fused["norm_act"]
+
+
+def rewritten(fn, *args, options=FORCE, fake_gpu=False, dynamic=False):
+    """On a CPU, the rewritten graph is also run, and must give eager's values, strides and aliasing."""
+    texts, report = [], Report()
+
+    def rewrite(module, _):
+        report._extend(pipeline.run(module.graph, options, training=False))
+        module.graph.lint()
+        texts.append(text_of(module.graph))
+        torch_internals.decompose_kept_whole(module.graph)
+        module.recompile()
+        return (lambda *_: [node.meta["val"] for node in module.graph.output_node().args[0]]) if fake_gpu else module
+
+    table = torch_internals._Decompositions()
+    backend = aot_autograd(fw_compiler=rewrite, decompositions=table, keep_inference_input_mutations=True)
+    if fake_gpu:
+        fn, args = on_fake_gpu((fn, args))
+        torch.compiler.reset()
+        with torch.no_grad():
+            torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)(*args)
+    else:
+        check(Trap(fn, [args], compile_kwargs={"dynamic": dynamic}), backend)
+    return Rewritten(texts[-1], report)
+
+
+def text_of(graph):
+    """One line a call. Inputs are in0, in1, ...; sizes, views of inputs and unpacking are left out."""
+    names, lines = {}, []
+
+    def show(argument):
+        if isinstance(argument, Node):
+            return names[argument]
+        return f"[{', '.join(map(show, argument))}]" if isinstance(argument, list | tuple) else repr(argument)
+
+    for node in graph.nodes:
+        first = node.args[0] if node.args else None
+        if not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(node.meta.get("val"))) and node.op != "output":
+            names[node] = "size"
+        elif node.op == "placeholder":
+            names[node] = f"in{sum(other.op == 'placeholder' and name != 'size' for other, name in names.items())}"
+        elif node.op == "output":
+            lines.append(f"return {show(first)[1:-1]}")
+        elif node.op == "get_attr":
+            names[node] = "constant"
+        elif node.target is operator.getitem:
+            names[node] = names[first] + f".{node.args[1]}" * (node.args[1] > 0)
+        elif node.target is torch.ops.aten.reshape.default and first.op == "placeholder":
+            names[node] = names[first]
+        else:
+            name = node.target.__name__.split(".")[0]
+            given = [*map(show, node.args), *(f"{key}={show(value)}" for key, value in node.kwargs.items())]
+            names[node] = f"t{len(lines)}"
+            lines.append(f"{names[node]} = {name}({', '.join(given[:3] if name == 'convolution' else given)})")
+    return "\n".join(lines)

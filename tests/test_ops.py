@@ -1,0 +1,111 @@
+"""The ops as PyTorch sees them, and the direct function."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fuse_kernels import apply_group_norm_silu, hardware
+from fuse_kernels.op import OPS
+from tests.support.calls import BF16, CALLS, F16, F32, LAST4, group_norm, image
+
+CHECKED = ["streaming", "neighbours", "l2_streaming", "upsample_causal", "restride"]
+
+
+def test_every_op_is_checked():
+    assert {type(CALLS[name]()) for name in CHECKED} == set(OPS.values())
+
+
+@pytest.mark.parametrize("name", CHECKED)
+def test_opcheck(name, device):
+    op = CALLS[name]()
+    assert set(torch.library.opcheck(op.overload, op.arguments()).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda: {"groups": 3}, "do not divide"),
+        (lambda: {"x": image(2, 8, 4, 4, dtype=torch.float64)}, "not torch.float64"),
+        (lambda: {"x": torch.randn(8)}, "a sample and a channel axis"),
+        (lambda: {"operands": [image(8, 3), image(1, 1)]}, "does not broadcast"),
+        (lambda: {"after": "x * z"}, "cannot use 'z'"),
+        (lambda: {"after": "__import__('os')"}, "cannot use"),
+        (lambda: {"before": "x +"}, "not a formula"),
+        (lambda: {"order": [0, 1, 1, 2]}, "each of the 4 dimensions"),
+        (lambda: {"history": image(2, 8, 1, 5)}, "history must"),
+        (lambda: {"pad": [1, 1], "pad_modes": "z"}, "each of 2 axes"),
+        (lambda: {"pad": [4, 0, 0, 0], "pad_modes": "rz"}, "too short"),
+        (lambda: {"pad": [1, 0, 0, 0], "pad_modes": "cz"}, "not 'c'"),
+    ],
+)
+def test_bad_arguments_are_refused(change, message, device):
+    with pytest.raises(ValueError, match=message):
+        dataclasses.replace(group_norm(image(2, 8, 4, 4), 2), **change())()
+
+
+@pytest.mark.gpu
+def test_tensors_on_two_devices_are_refused():
+    op = group_norm(image(2, 8, 4, 4), 2)
+    with pytest.raises(ValueError, match="cpu and cuda"):
+        dataclasses.replace(op, x=op.x.cuda())()
+
+
+@pytest.mark.parametrize(("capability", "hip", "reason"), [((7, 5), None, "7.5 is below 8.0"), ((9, 4), "6.4", "ROCm")])
+def test_unsupported_cards_have_a_reason(capability, hip, reason, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    assert reason in hardware.unsupported.__wrapped__(torch.device("cuda"))
+
+
+def module(dtype=F32, kind=nn.GroupNorm, **more):
+    norm = kind(4, 24, eps=0.1, **more).to(dtype)
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    return norm
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F16, BF16, F32])
+@pytest.mark.parametrize(("shape", "order"), [((5, 24), None), ((2, 24, 7, 9), LAST4), ((1, 24, 9, 70, 80), None)])
+def test_the_direct_function_is_contiguous_and_rounds_once(shape, order, dtype):
+    with torch.device("cuda"), torch.no_grad():
+        x, norm = image(*shape, order=order, dtype=dtype), module(dtype)
+        got = apply_group_norm_silu(x, norm, nn.SiLU())
+        want = F.silu(F.group_norm(x.double(), 4, norm.weight.double(), norm.bias.double(), 0.1)).to(dtype)
+    assert got.is_contiguous()
+    torch.testing.assert_close(got, want)
+    assert dtype == F32 or (got == want).float().mean() > 0.98
+
+
+class Doubled(nn.GroupNorm):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda: (F32, module(affine=False), nn.SiLU()),
+        lambda: (F32, module(), nn.SiLU(inplace=True)),
+        lambda: (F32, module(), nn.GELU()),
+        lambda: (F32, module(kind=Doubled), nn.SiLU()),
+        lambda: (F32, nn.BatchNorm2d(24).eval(), F.silu),
+        lambda: (torch.float64, module(torch.float64), nn.SiLU()),
+    ],
+)
+def test_the_direct_function_falls_back_to_eager(case, device):
+    dtype, norm, activation = case()
+    x = image(2, 24, 3, 5, dtype=dtype)
+    with torch.no_grad():
+        assert torch.equal(apply_group_norm_silu(x, norm, activation), activation(norm(x)))
+
+
+def test_the_direct_function_keeps_gradients_and_compiles(device):
+    x, norm, silu = image(2, 24, 3, 5, dtype=F32), module(), nn.SiLU()
+    assert apply_group_norm_silu(x, norm, silu).grad_fn is not None
+    with torch.no_grad():
+        compiled = torch.compile(apply_group_norm_silu, backend="eager", fullgraph=True)
+        torch.testing.assert_close(compiled(x, norm, silu), apply_group_norm_silu(x, norm, silu))

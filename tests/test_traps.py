@@ -1,0 +1,19 @@
+"""Every trap, through the whole backend. Those of a family that exists must also be fused."""
+
+import pytest
+
+import fuse_pass
+from fuse_pass.pipeline import FAMILIES
+from tests.support.checking import check
+from tests.support.traps import TRAPS, needs_gpu
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_trap(name, device):
+    if device == "cpu" and needs_gpu(TRAPS[name]):
+        pytest.skip("needs a GPU")
+    trap = TRAPS[name]()
+    with fuse_pass.record() as report:
+        check(trap, fuse_pass.fused_backend, {"fuse_pass.force": True})
+    if trap.fuses in FAMILIES:
+        assert report.fused[trap.fuses] == report.found[trap.fuses] > 0
