@@ -41,7 +41,9 @@ def run() -> bool:
         error = ((image - expected).norm() / expected.norm()).item()
         agrees = error <= TOLERANCE[dtype]
         print(f"\n{report}\n")
-        print(f"The output {'matches' if agrees else 'DOES NOT match'} eager's: relative error {error:.1e}.", flush=True)
+        print(
+            f"The output {'matches' if agrees else 'DOES NOT match'} eager's: relative error {error:.1e}.", flush=True
+        )
         if not on_gpu:
             print("Nothing was timed, since there is no GPU.")
             return agrees

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fuse_kernels.op import Op
-from fuse_kernels.restride import Restride
+from fuse_kernels.restride import restride
 from fuse_kernels.sizes import dense_strides, dimension_order, same, spans
 from fuse_patterns.nodes import aten, dependents, escapes, is_tensor, is_view, value
 from fuse_patterns.views import Move
@@ -73,7 +73,7 @@ class Editor:
         return [self.call(before, operator.getitem, node, index) for index in range(len(value(node)))]
 
     def restride(self, before: Node, node: Node, order: list[int]) -> Node:
-        return self.call_op(before, Restride(node, order))[0]  # type: ignore[arg-type]
+        return self.call(before, restride, node, order)
 
     def moved(self, before: Node, node: Node, moves: Iterable[Move]) -> Node:
         for move in moves:

@@ -35,7 +35,9 @@ def entry_for(launch: Launch) -> Entry:
         if not isinstance(value, torch.Tensor | torch.SymInt):
             return repr(value.value if isinstance(value, tl.constexpr) else value)
         is_tensor = isinstance(value, torch.Tensor)
-        name = names.setdefault(id(value) if is_tensor else str(value), f"{'tensor' if is_tensor else 'size'}{len(names)}")
+        name = names.setdefault(
+            id(value) if is_tensor else str(value), f"{'tensor' if is_tensor else 'size'}{len(names)}"
+        )
         arguments[name] = value
         return name
 

@@ -6,13 +6,23 @@ import torch
 from torch.fx import Graph, Node
 
 from fuse_kernels.sizes import channels_last, dimension_order, same
-from fuse_patterns.nodes import aten, is_fusible, is_tensor, is_view, sees_memory, source, users, value, without_identities
+from fuse_patterns.nodes import (
+    arguments,
+    aten,
+    is_fusible,
+    is_tensor,
+    is_view,
+    sees_memory,
+    source,
+    users,
+    value,
+    without_identities,
+)
 
 from . import torch_internals as internals
 from .editor import Editor, evaluate, has_order, same_layout
 
 REACH = 10  # nodes between a site and a convolution whose layout it takes
-GROUPS = 8  # the place of that argument of aten.convolution
 
 
 def convolutions(graph: Graph) -> list[Node]:
@@ -24,7 +34,7 @@ def gains_from_channels_last(convolution: Node) -> bool:
     result, weight = value(convolution), value(convolution.args[1])
     depthwise_2d = result.ndim == 4 and same(weight.shape[1], 1)
     tensor_cores = result.dtype in (torch.float16, torch.bfloat16) or (result.dtype == torch.float32 and uses_tf32())
-    return result.ndim in (4, 5) and tensor_cores and (convolution.args[GROUPS] == 1 or depthwise_2d)
+    return result.ndim in (4, 5) and tensor_cores and (arguments(convolution)["groups"] == 1 or depthwise_2d)
 
 
 def uses_tf32() -> bool:

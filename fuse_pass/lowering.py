@@ -10,7 +10,7 @@ import torch
 
 from fuse_kernels import hardware
 from fuse_kernels.op import OPS, Op
-from fuse_kernels.restride import Restride
+from fuse_kernels.restride import restride
 
 from . import torch_internals as internals
 from .entry import entry_for
@@ -20,8 +20,6 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
     """The op's results, or None to have it called whole."""
     given: Any = kind(*args, **kwargs)  # with Inductor's buffers for tensors
     device = given.x.get_device()
-    if isinstance(given, Restride):
-        return [internals.with_order(given.x, given.order)]
     if hardware.unsupported(device):
         return None
     buffers: dict[int, Any] = {}
@@ -53,5 +51,6 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
 
 @functools.cache
 def register() -> None:
+    internals.register_lowering(restride, internals.with_order)
     for kind in OPS.values():
         internals.register_lowering(kind.overload, functools.partial(_lower, kind))

@@ -40,7 +40,9 @@ def run(graph: Graph, options: Options, training: bool) -> Report:
         for node in list(graph.nodes):
             if node not in editor.erased and (site := site_at(node)):
                 source = source_line(node)
-                decision = Decision(False, "disabled by fuse_pass.disable") if family in options.disable else attempt(site)
+                decision = (
+                    Decision(False, "disabled by fuse_pass.disable") if family in options.disable else attempt(site)
+                )
                 report.sites.append(SiteReport(family, source, "fused" if decision.fuse else "left", decision.reason))
 
     upsamplings = 0

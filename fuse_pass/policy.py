@@ -4,6 +4,7 @@ An op is a fusion barrier, so a rewrite must save more than the barrier costs. B
 reads or writes the site's tensor once.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -58,13 +59,19 @@ def _loss(site: Site, op: ImageOp) -> str | None:
         return "a value inside it has another user, so the work would be done twice"
     if isinstance(op, ChannelNorm) and not resident(op.x.shape[1]):
         return "its channels are too many, or too variable, to be read only once"
-    if isinstance(op, ChannelNorm) and op.order[-1] != 1 and op.x.shape[1] > 512:
+    if isinstance(op, ChannelNorm) and _channels_first(op) and op.x.shape[1] > (512 if site.placement else 320):
         return "its channels are too many for a channels-first tile"
+    if isinstance(op, GroupNorm) and hint(math.prod(op.x.shape[2:])) < 16 and hint(op.x.numel()) > 2**17:
+        return "with so few positions in each sample, Inductor's kernel is faster"
     before, after = _barriers(site, op)
     if BARRIER * (before + after) > _saving(site, op):
         sides = " and ".join(side for side, cut in (("before", before), ("after", after)) if cut)
         return f"Inductor fuses it with the operation {sides} it, which a kernel of ours would split off"
     return None
+
+
+def _channels_first(op: ImageOp) -> bool:
+    return op.order[-1] != 1
 
 
 def _barriers(site: Site, op: ImageOp) -> tuple[int, int]:
@@ -79,9 +86,8 @@ def _barriers(site: Site, op: ImageOp) -> tuple[int, int]:
 
 def _saving(site: Site, op: ImageOp) -> float:
     """Passes' worth of time that Inductor takes beyond ours, from the measurements in docs/benchmarks.md."""
-    channels_last = op.order[-1] == 1
     if isinstance(op, GroupNorm):
-        return 4 if channels_last else 1
+        return 1 if _channels_first(op) else 3
     if isinstance(op, ChannelNorm):
         return 2 if site.placement else 0
     return 2

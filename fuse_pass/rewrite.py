@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fuse_kernels.channel_norm import ChannelNorm
@@ -10,7 +11,7 @@ from fuse_kernels.group_norm import GroupNorm
 from fuse_kernels.image import ImageOp
 from fuse_kernels.sizes import channels_last, dimension_order
 from fuse_kernels.upsample import Upsample
-from fuse_patterns.expressions import Operand, render, rounded, X
+from fuse_patterns.expressions import Operand, X, render, rounded
 from fuse_patterns.nodes import aten, escapes, is_identity, readers, sees_memory, users, value
 from fuse_patterns.sites import Site
 from fuse_patterns.sums import has_bias
@@ -25,6 +26,9 @@ def op_for(site: Site, layout: Layout) -> ImageOp:
     operands: list[Operand] = []
     total, placement, norm, x = site.total, site.placement, site.norm, site.total.x
     follows = any(layout.follows_convolution(term.node) for term in site.operands if len(term.shape) == len(x.shape))
+    given = after_moves(value(x.node), x.moves)
+    # On CUDA some releases trace a GroupNorm of channels-last input as a copy to contiguous, which we do not make.
+    follows |= given.ndim > 2 and dimension_order(given) == channels_last(given.ndim)
     statements = list(site.chain.statements)
     if value(site.end).dtype != value(site.chain.end).dtype:
         statements.append(rounded(X, site.end))
@@ -57,11 +61,11 @@ def _last_copy(node: Node) -> Node:
     return next(filter(escapes, copies), node)
 
 
-def _order(node: Node, moves: Moves, follows_convolution: bool, layout: Layout) -> list[int]:
+def _order(node: Node, moves: Moves, source_is_last: bool, layout: Layout) -> list[int]:
     """The memory order, on the op's axes, for the result that replaces `node`."""
     shape = moves[-1].shape if moves else value(node).shape
     only_seen = escapes(node) and all(map(sees_memory, readers(node)))
-    if len(shape) > 2 and not only_seen and (follows_convolution or layout.feeds_convolution(node)):
+    if len(shape) > 2 and not only_seen and (source_is_last or layout.feeds_convolution(node)):
         return channels_last(len(shape))
     return dimension_order(after_moves(value(node), moves))
 

@@ -90,7 +90,9 @@ def compile_stock(module: GraphModule, inputs: Sequence[Any], settings: dict[str
     return compile_fx(module, inputs, config_patches=settings)
 
 
-def compile_with_pass(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Callable[[Graph], None], key: str) -> Any:
+def compile_with_pass(
+    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Callable[[Graph], None], key: str
+) -> Any:
     """`run` edits each functional ATen graph, unless a cache has the result under `key`."""
     theirs = settings.get("joint_custom_pre_pass", config.joint_custom_pre_pass)
     patches = {"static_launch_user_defined_triton_kernels": True} | settings
@@ -104,7 +106,9 @@ class _Traced(BaseException):
     """Carries a graph out of AOTAutograd, past the handlers that count an Exception as a failed compilation."""
 
 
-def trace_only(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Callable[[Graph], None]) -> None:
+def trace_only(
+    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Callable[[Graph], None]
+) -> None:
     """Call `run` on the graphs that `compile_with_pass` would give it, and generate no code."""
 
     def visit(traced: GraphModule, *_: Any, **__: Any) -> Any:
@@ -137,7 +141,7 @@ def register_backend(name: str, backend: Any) -> None:
 
 def inductor_prefers_channels_last(graph: Graph) -> bool:
     """Whether stock Inductor would make this graph's 2-D convolutions channels-last."""
-    return GraphLowering.decide_layout_opt(graph.owning_module, is_inference=True)  # type: ignore[arg-type]
+    return GraphLowering.decide_layout_opt(graph.owning_module, is_inference=True)
 
 
 # Editing graphs
@@ -191,7 +195,7 @@ def decompose_kept_whole(graph: Graph) -> None:
             node.replace_all_uses_with(results)
         else:
             for user in list(node.users):
-                user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index, call-overload, arg-type]
+                user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]
                 graph.erase_node(user)
         graph.erase_node(node)
 
@@ -209,16 +213,11 @@ def register_lowering(overload: Any, lower: Callable[..., Any]) -> None:
         return called_whole(*args, **kwargs) if lowered is None else lowered
 
     lowering.register_lowering(overload, type_promotion_kind=None)(dispatch)
-    lowering.add_layout_constraint(overload, None)  # the ops take any strides
+    lowering.add_layout_constraint(overload, None)  # type: ignore[arg-type]  # the ops take any strides
 
 
 def is_buffer(argument: Any) -> bool:
     return isinstance(argument, ir.TensorBox)
-
-
-def in_memory(buffer: Any) -> bool:
-    """Whether it is an input or the result of a library call, so that no generated kernel could write it elsewhere."""
-    return ir.is_storage_and_layout(buffer) and not isinstance(buffer.get_layout(), ir.FlexibleLayout)
 
 
 def with_order(buffer: Any, order: Sequence[int]) -> Any:
@@ -233,18 +232,21 @@ def _boxed(node: Any) -> Any:
 
 def settled(buffer: Any, order: Sequence[int]) -> Any:
     """The buffer with final strides. If Inductor is still free to choose them and `order` fits, it takes that order."""
+    fits = len(order) == len(buffer.get_size())
     base = buffer.data.unwrap_view() if isinstance(buffer.data, ir.BaseView) else buffer.data
-    base.realize()
-    if isinstance(base, ir.StorageBox) and isinstance(base.data.get_output_spec(), ir.FlexibleLayout):
-        if base is buffer.data and len(order) == len(buffer.get_size()):
-            base.data.freeze_layout_with_fill_order(list(reversed(order)))
-        else:
-            base.data.decide_layout()
-    return _boxed(ir.ExternKernel.realize_input(buffer))
+    to_be_computed = base is not buffer.data and not ir.is_storage_and_layout(base)
+    if fits and to_be_computed and V.graph.sizevars.statically_known_equals(base.get_numel(), buffer.get_numel()):
+        buffer = ir.ExternKernel.copy_input(buffer)  # one kernel computes the values, in the view's shape
+    stored = ir.ExternKernel.realize_input(buffer)  # this copies a view that no strides describe
+    if fits and isinstance(stored.get_layout(), ir.FlexibleLayout):
+        return with_order(stored, order)
+    ir.as_storage_and_layout(stored, freeze=True)
+    return _boxed(stored)
 
 
 def stand_in(buffer: Any) -> torch.Tensor:
     """A fake tensor like a settled buffer."""
+    assert not isinstance(buffer.get_layout(), ir.FlexibleLayout), "a plan is only right for the strides that it saw"
     shape, strides = (convert_shape_to_symint(sizes) for sizes in (buffer.get_size(), buffer.get_stride()))
     with planning():
         return torch.empty_strided(shape, strides, dtype=buffer.get_dtype(), device=buffer.get_device())

@@ -13,8 +13,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import offline
-from tests.support.calls import BF16, CALLS
+from fuse_pass import FusedBackend
+from tests.support import emulation, offline
+from tests.support.calls import BF16, CALLS, image
+from tests.support.checking import Trap, check
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +49,10 @@ def block_code(dynamic=False):
 
 
 def block_launches(dynamic):
-    return " ".join(re.sub(r"^(triton_poi).*|^fuse_pass_|^extern_kernels\.", r"\1", n) for n in offline.launches(block_code(dynamic)))
+    return " ".join(
+        re.sub(r"^(triton_poi).*|^fuse_pass_|^extern_kernels\.", r"\1", n)
+        for n in offline.launches(block_code(dynamic))
+    )
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -92,6 +97,50 @@ def direct_kernels(name):
     return len(offline.build_direct(CALLS[name]()))
 
 
-@pytest.mark.parametrize("name", ["rank_2", "fp16", "per_frame", "l2_mixed_pad", "layer_norm_too_wide_for_registers", "restride_3d"])
+@pytest.mark.parametrize("name", ["rank_2", "fp16", "per_frame", "l2_mixed_pad", "layer_norm_too_wide_for_registers"])
 def test_direct_calls_build(pretending, name):
     assert pretending(direct_kernels, name) > 0
+
+
+def interleaved_frames(x, w, b):
+    """The op reads a view that no strides describe, so Inductor must copy it, and is free to choose the layout."""
+    pairs = F.conv3d(x, w, b, padding=1).view(1, 2, 8, *x.shape[2:])
+    frames = torch.stack((pairs[:, 0], pairs[:, 1]), 3).flatten(2, 3).transpose(1, 2).flatten(0, 1)
+    enlarged = F.interpolate(frames.float(), scale_factor=2.0, mode="nearest-exact").to(x.dtype)
+    return F.silu(F.group_norm(F.conv2d(enlarged, w[:, :8, 0]), 4)), frames.amax((0, 1)) + pairs.amax()
+
+
+def computed_inputs(x, w, b):
+    """Each operand is a different kind of value that Inductor has yet to compute."""
+    turned = (x * x).transpose(1, 3).reshape(1, 4, -1, 6)
+    scale, shift = (b * b).view(2, 2, 4).transpose(0, 2).flatten()[:4, None, None], turned.flip(2).abs()[:, :1]
+    return F.silu(F.group_norm(turned, 2) * scale + shift), F.silu(F.layer_norm(x.abs()[:, ::2].mT, (4,)))
+
+
+def streaming_block(x, w, b):
+    h = F.conv3d(x, w, b, padding=1)
+    y = F.silu(F.normalize(h.float(), dim=1).to(BF16) * b[:, None, None, None])
+    return h + F.conv3d(F.pad(torch.cat([x, y], 2), (1, 1, 1, 1)), w, b)[:, :, 1:], y[:, :, -2:].clone()
+
+
+def small_arguments():
+    torch.manual_seed(0)
+    return image(1, 16, 3, 4, 6), 0.05 * torch.randn(16, 16, 3, 3, 3, dtype=BF16), torch.randn(16, dtype=BF16)
+
+
+def forced_code(fn, dynamic):
+    return offline.generated_code(fn, small_arguments(), backend=FusedBackend(force=True), dynamic=dynamic)
+
+
+@pytest.mark.parametrize(
+    ("fn", "dynamic"),
+    [(interleaved_frames, False), (computed_inputs, False), (streaming_block, False), (streaming_block, True)],
+)
+def test_generated_code_gives_eagers_values(pretending, kernel_device, fn, dynamic):
+    if kernel_device == "cuda":
+        backend = FusedBackend(force=True)
+    else:
+        code = pretending(forced_code, fn, dynamic)
+        assert any(name.startswith("fuse_pass") for name in offline.launches(code))
+        backend = emulation.backend_running(code)
+    check(Trap(fn, [small_arguments()], compile_kwargs={"dynamic": dynamic}), backend)

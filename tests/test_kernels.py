@@ -12,8 +12,8 @@ from fuse_kernels.group_tiling import Tiling
 from fuse_kernels.sizes import channels_last
 from tests.support.calls import BF16, CALLS, F32, GROUP_NORMS, LAST4, group_norm, image, l2, with_neighbours
 
-# They cut even a tiny tensor into several units, chunks, blocks and parts, some of them empty.
-SPLIT_TILINGS = {"two_launches": Tiling(2, 2, 16, 16, 3, 1), "three_launches": Tiling(3, 4, 32, 8, 5, 2)}
+# They cut even a tiny tensor into several columns, batches and parts, some of them empty.
+SPLIT_TILINGS = {"two_launches": Tiling(2, 16, 16, 16, 4, 3, 1), "three_launches": Tiling(3, 32, 32, 8, 2, 5, 2)}
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +49,7 @@ def test_kernels_equal_the_reference(name, kernel_device):
 def test_group_norm_split_over_programs(name, tiling, kernel_device, monkeypatch):
     op, tiling = GROUP_NORMS[name](), SPLIT_TILINGS[tiling]
     if op.x.shape[1] > 100:
-        tiling = dataclasses.replace(tiling, channels=8 * tiling.channels, groups=4 * tiling.groups)
+        tiling = dataclasses.replace(tiling, step=8 * tiling.step, channels=8 * tiling.channels)
     monkeypatch.setattr(importlib.import_module("fuse_kernels.group_norm"), "choose_tiling", lambda *_: tiling)
     check(op)
 
@@ -87,7 +87,7 @@ def test_a_product_is_rounded_before_it_is_added(kernel_device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "launches"), [((2, 1280, 16, 16), 1), ((8, 320, 64, 64), 2), ((1, 128, 1024, 1024), 3)]
+    ("shape", "launches"), [((2, 1280, 16, 16), 1), ((2, 320, 64, 64), 2), ((1, 128, 1024, 1024), 3)]
 )
 @pytest.mark.parametrize("order", [None, LAST4])
 def test_launches_follow_the_size(shape, order, launches):

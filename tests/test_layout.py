@@ -21,18 +21,25 @@ def test_3d_convolutions_are_channels_last():
     def fn(x, w):
         return F.conv3d(site(F.conv3d(x, w, padding=1)).contiguous(), w).sum()
 
-    assert_expected_inline(rewritten(fn, image(1, 8, 4, 5, 6, dtype=F32), weight(3)).text, """\
+    assert_expected_inline(
+        rewritten(fn, image(1, 8, 4, 5, 6, dtype=F32), weight(3)).text,
+        """\
 t0 = restride(in0, [0, 2, 3, 4, 1])
 t1 = restride(in1, [0, 2, 3, 4, 1])
 t2 = convolution(t0, t1, None)
 t3 = group_norm(t2, [], after='silu(x)', order=[0, 2, 3, 4, 1], groups=2)
 t4 = restride(t3, [0, 2, 3, 4, 1])
 t5 = convolution(t4, t1, None)
-return t5""")
+t6 = sum(t5)
+return t6""",
+    )
 
 
 def test_2d_convolutions_with_no_site_are_left_to_inductor():
-    assert "restride" not in rewritten(lambda x, w: F.conv2d(F.conv2d(x, w), w), image(1, 8, 6, 6, dtype=F32), weight(2)).text
+    assert (
+        "restride"
+        not in rewritten(lambda x, w: F.conv2d(F.conv2d(x, w), w), image(1, 8, 6, 6, dtype=F32), weight(2)).text
+    )
 
 
 def test_a_grouped_3d_convolution_keeps_eagers_layout():
@@ -40,14 +47,17 @@ def test_a_grouped_3d_convolution_keeps_eagers_layout():
         return F.conv3d(site(F.conv3d(x, w, padding=1)), grouped, groups=2)
 
     text = rewritten(fn, image(1, 8, 4, 5, 6, dtype=F32), weight(3), weight(3, groups=2)).text
-    assert_expected_inline(text, """\
+    assert_expected_inline(
+        text,
+        """\
 t0 = restride(in0, [0, 2, 3, 4, 1])
 t1 = restride(in1, [0, 2, 3, 4, 1])
 t2 = convolution(t0, t1, None)
 t3 = group_norm(t2, [], after='silu(x)', order=[0, 2, 3, 4, 1], groups=2)
 t4 = restride(t3, [0, 1, 2, 3, 4])
 t5 = convolution(t4, in2, None)
-return t5""")
+return t5""",
+    )
 
 
 @torch.library.custom_op("fuse_pass_tests::first_in_memory", mutates_args=())
@@ -65,7 +75,9 @@ OBSERVERS = {
     "as_complex": lambda y: torch.view_as_real(torch.view_as_complex(y.unflatten(-1, (-1, 2))) * 1j),
     "as_integers": lambda y: y.view(torch.int16)[..., 1::2] >> 15,
     "custom_op": lambda y: first_in_memory(y + 1),
-    "branches": lambda y: torch.cond(y.sum() > 0, lambda t: t.view(2, -1).sum(1), lambda t: t.view(2, -1)[:, 5] * 3, (y,)),
+    "branches": lambda y: torch.cond(
+        y.sum() > 0, lambda t: t.view(2, -1).sum(1), lambda t: t.view(2, -1)[:, 5] * 3, (y,)
+    ),
     "attention": lambda y: F.scaled_dot_product_attention(y, y, y),
     "pooled": lambda y: F.max_pool2d(y, 2, return_indices=True)[0],
 }
@@ -85,7 +97,9 @@ def test_upsampling_takes_the_sum_and_the_padding():
         h = x + F.conv2d(site(x), w, padding=1)
         return F.conv2d(F.pad(F.interpolate(h, scale_factor=2.0), (1, 1, 1, 1), "replicate"), w)
 
-    assert_expected_inline(rewritten(fn, image(1, 8, 4, 6, dtype=F16), weight(2, F16)).text, """\
+    assert_expected_inline(
+        rewritten(fn, image(1, 8, 4, 6, dtype=F16), weight(2, F16)).text,
+        """\
 t0 = group_norm(in0, [], after='fp16(x); fp16(silu(x))', order=[0, 2, 3, 1], groups=2)
 t1 = restride(t0, [0, 2, 3, 1])
 t2 = restride(in1, [0, 2, 3, 1])
@@ -94,7 +108,8 @@ t4 = upsample(in0, [t3], before='fp16(x + a)', after='fp16(x)', order=[0, 2, 3, 
 t5 = restride(t4, [0, 2, 3, 1])
 t6 = convolution(t5, t2, None)
 t7 = restride(t6, [0, 1, 2, 3])
-return t7""")
+return t7""",
+    )
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -110,7 +125,9 @@ return t7""")
     ],
 )
 def test_only_whole_repeats_are_ours(resample, repeats, dynamic):
-    text = rewritten(lambda x, w: F.conv2d(resample(site(x)), w), image(1, 8, 4, 6, dtype=F32), weight(2), dynamic=dynamic).text
+    text = rewritten(
+        lambda x, w: F.conv2d(resample(site(x)), w), image(1, 8, 4, 6, dtype=F32), weight(2), dynamic=dynamic
+    ).text
     assert f"repeats={repeats}" in text if repeats else "upsample(" not in text
 
 

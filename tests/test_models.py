@@ -43,7 +43,12 @@ def test_a_benchmark_model_is_fused_and_gives_eagers_results(name):
 
 
 def wan_stream():
-    net, cache = diffusers.AutoencoderKLWan(base_dim=8, dim_mult=[1, 2, 2], temperal_downsample=[True, True], num_res_blocks=1).decoder, [None] * 32
+    net, cache = (
+        diffusers.AutoencoderKLWan(
+            base_dim=8, dim_mult=[1, 2, 2], temperal_downsample=[True, True], num_res_blocks=1
+        ).decoder,
+        [None] * 32,
+    )
     with torch.no_grad():
         net(torch.randn(1, 16, 1, 2, 3), feat_cache=cache, feat_idx=[0], first_chunk=True)
 
@@ -62,8 +67,16 @@ def cogvideox():
 def ltx():
     options = {"spatio_temporal_scaling": (True, False), "decoder_spatio_temporal_scaling": (True, False)}
     options |= {"block_out_channels": (8, 8), "decoder_block_out_channels": (8, 8), "latent_channels": 8}
-    options |= {"layers_per_block": (1, 1, 1), "decoder_layers_per_block": (1, 1, 1), "decoder_inject_noise": (False,) * 3}
-    options |= {"down_block_types": ("LTXVideoDownBlock3D",) * 2, "upsample_residual": (False,) * 2, "upsample_factor": (1, 1)}
+    options |= {
+        "layers_per_block": (1, 1, 1),
+        "decoder_layers_per_block": (1, 1, 1),
+        "decoder_inject_noise": (False,) * 3,
+    }
+    options |= {
+        "down_block_types": ("LTXVideoDownBlock3D",) * 2,
+        "upsample_residual": (False,) * 2,
+        "upsample_factor": (1, 1),
+    }
     return diffusers.AutoencoderKLLTXVideo(**options, patch_size=1).decoder, (1, 8, 2, 3, 3)
 
 
@@ -73,9 +86,16 @@ def cosmos():
 
 
 def scale_shift_unet():
-    blocks = {"down_block_types": ("ResnetDownsampleBlock2D", "DownBlock2D"), "up_block_types": ("ResnetUpsampleBlock2D", "UpBlock2D")}
+    blocks = {
+        "down_block_types": ("ResnetDownsampleBlock2D", "DownBlock2D"),
+        "up_block_types": ("ResnetUpsampleBlock2D", "UpBlock2D"),
+    }
     net = diffusers.UNet2DModel(
-        **blocks, block_out_channels=(8, 16), layers_per_block=1, norm_num_groups=4, resnet_time_scale_shift="scale_shift"
+        **blocks,
+        block_out_channels=(8, 16),
+        layers_per_block=1,
+        norm_num_groups=4,
+        resnet_time_scale_shift="scale_shift",
     )
     return lambda x: net(x, torch.tensor([5]), return_dict=False), (2, 3, 8, 8)
 
@@ -95,4 +115,4 @@ def test_rewritten_models_give_eagers_values_in_fp32(build):
     result = rewritten(lambda z: [t.flatten() for t in tree_leaves(fn(z))], z)
     left = re.findall(r" = silu\(", result.text)
     assert sum("SiLU" in site.reason for site in result.report.sites) == len(activations) - len(left) > 0
-    assert len(left) == (9 if build is scale_shift_unet else 0)  # those of the time embedding
+    assert len(left) == (11 if build is scale_shift_unet else 0)  # those of the time embedding

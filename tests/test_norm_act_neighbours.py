@@ -36,10 +36,13 @@ def test_bias_and_time_embedding():
     def fn(x, w, b, embedding):
         return site(F.conv2d(x, w, b) + embedding)
 
-    assert_expected_inline(graph(fn, plane(), *convolution(), torch.randn(2, 8, 1, 1)), """\
+    assert_expected_inline(
+        graph(fn, plane(), *convolution(), torch.randn(2, 8, 1, 1)),
+        """\
 t0 = convolution(in0, in1, None)
 t1 = group_norm(t0, [in2, in3], before='x + a + b', after='silu(x)', order=[0, 1, 2, 3], groups=2)
-return t1""")
+return t1""",
+    )
 
 
 def test_a_residual_sum_that_is_read_first_becomes_a_second_result():
@@ -48,13 +51,16 @@ def test_a_residual_sum_that_is_read_first_becomes_a_second_result():
         shortcut = F.conv2d(total, w)
         return site(total), shortcut
 
-    assert_expected_inline(graph(fn, plane(), *convolution()), """\
+    assert_expected_inline(
+        graph(fn, plane(), *convolution()),
+        """\
 t0 = convolution(in0, in1, None)
 t1 = convolution(in0, in1, None)
 t2 = group_norm(t0, [in2, t1, in2], before='x + a + (b + c)', after='silu(x)', order=[0, 1, 2, 3], sum_order=[0, 2, 3, 1], groups=2)
 t3 = convolution(t2.1, in1, None)
 t4 = restride(t3, [0, 1, 2, 3])
-return t2, t4""")
+return t2, t4""",
+    )
 
 
 def test_a_bias_is_added_twice_rather_than_stored():
@@ -62,12 +68,15 @@ def test_a_bias_is_added_twice_rather_than_stored():
         h = F.conv2d(x, w, b)
         return site(h + F.conv2d(site(h), w))
 
-    assert_expected_inline(graph(fn, plane(), *convolution()), """\
+    assert_expected_inline(
+        graph(fn, plane(), *convolution()),
+        """\
 t0 = convolution(in0, in1, None)
 t1 = group_norm(t0, [in2], before='x + a', after='silu(x)', order=[0, 2, 3, 1], groups=2)
 t2 = convolution(t1, in1, None)
 t3 = group_norm(t0, [in2, t2], before='x + a + b', after='silu(x)', order=[0, 1, 2, 3], groups=2)
-return t3""")
+return t3""",
+    )
 
 
 def test_a_sum_that_the_scale_is_computed_from_stays_outside():
@@ -75,24 +84,30 @@ def test_a_sum_that_the_scale_is_computed_from_stays_outside():
         total = x + r
         return F.silu(F.group_norm(total, 2) * total.amax((2, 3), keepdim=True))
 
-    assert_expected_inline(graph(fn, plane(), plane()), """\
+    assert_expected_inline(
+        graph(fn, plane(), plane()),
+        """\
 t0 = add(in0, in1)
 t1 = amax(t0, [2, 3], True)
 t2 = group_norm(t0, [t1], after='x * a; silu(x)', order=[0, 1, 2, 3], groups=2)
-return t2""")
+return t2""",
+    )
 
 
 def test_the_bias_is_found_through_folded_frames():
     def fn(x, w, b):
         return site(F.conv2d(x, w, b).view(1, 2, 8, 5, 6).permute(0, 2, 1, 3, 4)).sum(1)
 
-    assert_expected_inline(graph(fn, plane(), *convolution()), """\
+    assert_expected_inline(
+        graph(fn, plane(), *convolution()),
+        """\
 t0 = convolution(in0, in1, None)
 t1 = reshape(t0, [1, 2, 8, 5, 6])
 t2 = permute(t1, [0, 2, 1, 3, 4])
 t3 = group_norm(t2, [in2], before='x + a', after='silu(x)', order=[0, 2, 3, 4, 1], groups=2)
 t4 = sum(t3, [1])
-return t4""")
+return t4""",
+    )
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -109,9 +124,12 @@ def test_copies_of_the_edge_frames_are_padding():
         y = torch.cat([y[:, :, :1].repeat(1, 1, 2, 1, 1), y, y[:, :, -1:]], 2)
         return F.pad(y, (1, 1, 1, 1))
 
-    assert_expected_inline(graph(fn, clip()), """\
+    assert_expected_inline(
+        graph(fn, clip()),
+        """\
 t0 = group_norm(in0, [], after='silu(x)', order=[0, 1, 2, 3, 4], pad=[2, 1, 1, 1, 1, 1], pad_modes='ezz', groups=2)
-return t0""")
+return t0""",
+    )
 
 
 def stream(x, cache):
@@ -123,17 +141,26 @@ def stream(x, cache):
 
 
 def test_cached_frames_in_and_out():
-    assert_expected_inline(graph(stream, clip(), clip(2)), """\
+    assert_expected_inline(
+        graph(stream, clip(), clip(2)),
+        """\
 t0 = group_norm(in0, [], after='silu(x)', order=[0, 1, 2, 3, 4], history=in1, pad=[0, 0, 1, 1, 1, 1], pad_modes='zzz', tail=2, tail_order=[0, 1, 2, 3, 4], groups=2)
-return t0, t0.1""")
-    assert_expected_inline(graph(stream, clip(2), clip(1)), """\
+return t0, t0.1""",
+    )
+    assert_expected_inline(
+        graph(stream, clip(2), clip(1)),
+        """\
 t0 = group_norm(in0, [], after='silu(x)', order=[0, 1, 2, 3, 4], history=in1, pad=[1, 0, 1, 1, 1, 1], pad_modes='zzz', tail_order=[0, 1, 2, 3, 4], groups=2)
-return t0, t0.1""")
-    assert_expected_inline(graph(stream, clip(1), clip(2)), """\
+return t0, t0.1""",
+    )
+    assert_expected_inline(
+        graph(stream, clip(1), clip(2)),
+        """\
 t0 = slice(in1, 2, -1, 9223372036854775807)
 t1 = group_norm(in0, [], after='silu(x)', order=[0, 1, 2, 3, 4], history=in1, pad=[0, 0, 1, 1, 1, 1], pad_modes='zzz', tail_order=[0, 1, 2, 3, 4], groups=2)
 t2 = cat([t0, t1.1], 2)
-return t1, t2""")
+return t1, t2""",
+    )
     assert "tail=2" in graph(stream, clip(7), clip(2), dynamic=True)
 
 

@@ -85,7 +85,10 @@ SPELLINGS = {
     "scale_shift": (scale_shift, lambda: (*affine(*PLANE)(), image(2, 2 * C))),
     "scale_shift_no_affine": (lambda x, e: scale_shift(x, None, None, e), lambda: (image(*PLANE), image(2, 2 * C))),
     "spatial": (lambda x, s, t: F.silu(t + s * gn(x)), lambda: tuple(image(*CLIP) for _ in range(3))),
-    "addcmul": (lambda x, s, t: F.silu(torch.addcmul(t, gn(x), s, value=0.5)), lambda: (image(*PLANE), vector(1, 1), vector(1, 1))),
+    "addcmul": (
+        lambda x, s, t: F.silu(torch.addcmul(t, gn(x), s, value=0.5)),
+        lambda: (image(*PLANE), vector(1, 1), vector(1, 1)),
+    ),
     "alpha": (lambda x, t: F.silu(torch.sub(t, gn(x), alpha=-2)), lambda: (image(*PLANE), vector(1, 1))),
     "fp32_scale_promotes": (lambda x, s: F.silu(gn(x) * s), lambda: (image(*PLANE), vector(1, 1, dtype=F32))),
     "scale_after_a_reshape": (
@@ -95,7 +98,10 @@ SPELLINGS = {
     "l2": (l2, lambda: (image(*CLIP), vector(1, 1, 1))),
     "l2_by_norm": (lambda x: F.silu(x / (x.norm(dim=1).unsqueeze(1) + 0.5)), lambda: (image(*PLANE, dtype=F32),)),
     "l2_by_sum": (lambda x: F.silu(x * torch.rsqrt((x * x).sum(1, keepdim=True) + 1e-6)), lambda: (image(*PLANE),)),
-    "pixel_norm": (lambda x: F.silu(x / torch.sqrt(torch.mean(x**2, 1, keepdim=True) + 1e-8)), lambda: (image(*PLANE),)),
+    "pixel_norm": (
+        lambda x: F.silu(x / torch.sqrt(torch.mean(x**2, 1, keepdim=True) + 1e-8)),
+        lambda: (image(*PLANE),),
+    ),
     "rms_by_pow": (lambda x: F.silu((x.square().mean(1, True) + 2).pow(-0.5) * x), lambda: (image(*PLANE, dtype=F32),)),
     "weight_first": (
         lambda x, w: F.silu(w * x * (x.pow(2).mean(1, True) + 1e-6).rsqrt()),
@@ -135,51 +141,85 @@ def graph_of(name):
 
 
 def test_group_norm_graphs():
-    assert_expected_inline(graph_of("group_norm"), """\
+    assert_expected_inline(
+        graph_of("group_norm"),
+        """\
 t0 = group_norm(in0, [in1, in2], after='bf16(x * a + b); bf16(silu(x))', order=[0, 1, 2, 3], groups=4, eps=1e-06)
-return t0""")
-    assert_expected_inline(graph_of("sigmoid_in_place"), """\
+return t0""",
+    )
+    assert_expected_inline(
+        graph_of("sigmoid_in_place"),
+        """\
 t0 = group_norm(in0, [in1, in2], after='bf16(x * a + b); bf16(x * bf16(sigmoid(x)))', order=[0, 1, 2, 3], groups=4, eps=1e-06)
-return t0""")
-    assert_expected_inline(graph_of("scale_shift"), """\
+return t0""",
+    )
+    assert_expected_inline(
+        graph_of("scale_shift"),
+        """\
 t0 = unsqueeze(in0, 2)
 t1 = unsqueeze(t0, 3)
 t2 = split(t1, 24, 1)
 t3 = group_norm(in1, [in2, in3, t2, t2.1], after='bf16(x * a + b); bf16(x * bf16(c + 1.0)); bf16(x + d); bf16(silu(x))', order=[0, 1, 2, 3], groups=4, eps=1e-06)
-return t3""")
-    assert_expected_inline(graph_of("per_frame"), """""")
+return t3""",
+    )
+    assert_expected_inline(graph_of("per_frame"), """\
+t0 = permute(in0, [0, 2, 1, 3, 4])
+t1 = reshape(t0, [6, 24, 4, 5])
+t2 = group_norm(t1, [in1, in2], after='bf16(x * a + b); bf16(silu(x))', order=[0, 1, 2, 3], eps=1e-06)
+t3 = reshape(t2, [2, 3, 24, 4, 5])
+t4 = permute(t3, [0, 2, 1, 3, 4])
+t5 = restride(t4, [0, 1, 2, 3, 4])
+return t5""")
 
 
 def test_channel_norm_graphs():
-    assert_expected_inline(graph_of("l2"), """\
+    assert_expected_inline(
+        graph_of("l2"),
+        """\
 t0 = channel_norm(in0, [in1], after='x / max(sqrt(s), 1e-12); bf16(x); bf16(x * 4.898979485566356); bf16(x * a); bf16(silu(x))', order=[0, 1, 2, 3, 4])
-return t0""")
-    assert_expected_inline(graph_of("pixel_norm"), """\
+return t0""",
+    )
+    assert_expected_inline(
+        graph_of("pixel_norm"),
+        """\
 t0 = channel_norm(in0, [], after='bf16(x / bf16(sqrt(bf16(bf16(s / n) + 1e-08)))); bf16(silu(x))', order=[0, 1, 2, 3], square='bf16(x * x)')
-return t0""")
-    assert_expected_inline(graph_of("rms_modulated"), """\
+return t0""",
+    )
+    assert_expected_inline(
+        graph_of("rms_modulated"),
+        """\
 t0 = channel_norm(in0, [in1, in2], after='x * rsqrt(s / n + 1e-08); bf16(x); bf16(x * bf16(a + 1.0)); bf16(x + b); bf16(silu(x))', order=[0, 1, 2, 3, 4])
-return t0""")
-    assert_expected_inline(graph_of("layer_norm_rank_3"), """\
+return t0""",
+    )
+    assert_expected_inline(
+        graph_of("layer_norm_rank_3"),
+        """\
 t0 = channel_norm(in0, [in1, in2], after='bf16(x * rsqrt(s / n + 1e-05) * a + b); bf16(silu(x))', order=[0, 2, 1], centre='x - s / n')
-return t0""")
+return t0""",
+    )
 
 
 def test_per_chunk_of_frames_the_silu_stays_behind_the_cat():
     def fn(x, w, b):
         return F.silu(torch.cat([gn(chunk, w, b) for chunk in x.split(2, 2)], 2).permute(0, 2, 3, 4, 1))
 
-    assert_expected_inline(rewritten(fn, *affine(*CLIP)()).text, """\
+    assert_expected_inline(
+        rewritten(fn, *affine(*CLIP)()).text,
+        """\
 t0 = split(in0, 2, 2)
 t1 = group_norm(t0, [in2, in1], after='bf16(x * a + b)', order=[0, 1, 2, 3, 4], groups=4, eps=1e-06)
 t2 = group_norm(t0.1, [in2, in1], after='bf16(x * a + b)', order=[0, 1, 2, 3, 4], history=t1, groups=4, eps=1e-06)
 t3 = permute(t2, [0, 2, 3, 4, 1])
 t4 = silu(t3)
-return t4""")
+return t4""",
+    )
 
 
 def test_another_activation_stays_behind_the_group_norm():
-    assert_expected_inline(rewritten(lambda *a: F.gelu(gn(*a)).relu(), *affine(*PLANE)()).text.split("\n")[0], """t0 = group_norm(in0, [in1, in2], after='bf16(x * a + b)', dtype=torch.float32, order=[0, 1, 2, 3], groups=4, eps=1e-06)""")
+    assert_expected_inline(
+        rewritten(lambda *a: F.gelu(gn(*a)).relu(), *affine(*PLANE)()).text.split("\n")[0],
+        """t0 = group_norm(in0, [in1, in2], after='bf16(x * a + b)', dtype=torch.float32, order=[0, 1, 2, 3], groups=4, eps=1e-06)""",
+    )
 
 
 def global_response(x):
@@ -232,7 +272,10 @@ def test_other_dtypes_are_left_with_a_reason(fn, reason):
 @pytest.mark.parametrize("seed", range(25))
 def test_random_compositions(seed):
     draw = random.Random(seed)
-    dtype, shape = draw.choice([F16, F32]), (draw.randint(1, 2), C, *(draw.randint(2, 4) for _ in range(draw.randint(1, 3))))
+    dtype, shape = (
+        draw.choice([F16, F32]),
+        (draw.randint(1, 2), C, *(draw.randint(2, 4) for _ in range(draw.randint(1, 3)))),
+    )
     norm = draw.choice([gn, last(rms_last), lambda x: F.normalize(x, dim=1), last(lambda x: F.layer_norm(x, (C,)))])
     steps = draw.choices(
         [

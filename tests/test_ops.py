@@ -9,9 +9,10 @@ from torch import nn
 
 from fuse_kernels import apply_group_norm_silu, hardware
 from fuse_kernels.op import OPS
+from fuse_kernels.restride import restride
 from tests.support.calls import BF16, CALLS, F16, F32, LAST4, group_norm, image
 
-CHECKED = ["streaming", "neighbours", "l2_streaming", "upsample_causal", "restride"]
+CHECKED = ["streaming", "neighbours", "l2_streaming", "upsample_causal"]
 
 
 def test_every_op_is_checked():
@@ -22,6 +23,11 @@ def test_every_op_is_checked():
 def test_opcheck(name, device):
     op = CALLS[name]()
     assert set(torch.library.opcheck(op.overload, op.arguments()).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.bool])
+def test_opcheck_of_restride(dtype, device):
+    assert set(torch.library.opcheck(restride, (image(2, 5, 3, 4).to(dtype), LAST4)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(

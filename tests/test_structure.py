@@ -26,7 +26,9 @@ def test_imports_run_downwards(level):
 
 
 def test_private_torch_is_used_in_one_module():
-    sources = {path: "\n".join([path.read_text(), *imports(path)]) for package in PACKAGES for path in package.glob("*.py")}
+    sources = {
+        path: "\n".join([path.read_text(), *imports(path)]) for package in PACKAGES for path in package.glob("*.py")
+    }
     private = [path.name for path, text in sources.items() if re.search(r"\btorch(\.(?!ops\b)\w+)*\._[a-zA-Z]", text)]
     assert private == ["torch_internals.py"]
 

@@ -1,6 +1,7 @@
 """Every trap, through the whole backend. Those of a family that exists must also be fused."""
 
 import pytest
+import torch
 
 import fuse_pass
 from fuse_pass.pipeline import FAMILIES
@@ -9,10 +10,12 @@ from tests.support.traps import TRAPS, needs_gpu
 
 
 @pytest.mark.parametrize("name", TRAPS)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_trap(name, device):
     if device == "cpu" and needs_gpu(TRAPS[name]):
         pytest.skip("needs a GPU")
-    trap = TRAPS[name]()
+    with torch.device(device):  # Dynamo cannot trace every trap under a default device
+        trap = TRAPS[name]()
     with fuse_pass.record() as report:
         check(trap, fuse_pass.fused_backend, {"fuse_pass.force": True})
     if trap.fuses in FAMILIES:

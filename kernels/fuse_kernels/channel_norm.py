@@ -11,7 +11,7 @@ from . import formula
 from .image import Ends, ImageOp, emit, gather, keep
 from .op import declare
 from .plan import Plan
-from .sizes import Size, cdiv, power_of_two
+from .sizes import Size, cdiv, hint, power_of_two
 from .steps import evaluate
 from .tiles import channel_block, constant, index_type, tile_at
 
@@ -41,7 +41,7 @@ class ChannelNorm(ImageOp):
 
     def plan_core(self, plan: Plan, ends: Ends, multiprocessors: int) -> None:
         samples, channels = self.x.shape[:2]
-        bc, bp, warps = tiling(ends)
+        bc, bp, warps = tiling(ends, multiprocessors)
         blocks = cdiv(ends.positions, bp)
         plan.launch(
             _channel_norm if resident(channels) else _channel_norm_reloading,
@@ -62,21 +62,41 @@ def resident(channels: Size) -> bool:
     return isinstance(channels, int) and channels <= WIDEST_RESIDENT
 
 
-def tiling(ends: Ends) -> tuple[int, int, int]:
+def tiling(ends: Ends, multiprocessors: int) -> tuple[int, int, int]:
     """Channels of a chunk, positions and warps of a program."""
     channels, layouts = ends.x.shape[1], ends.channels_innermost()
     if not resident(channels):
         bp = 1 if layouts == {True} else min(power_of_two(ends.positions), 64)
         return min(power_of_two(channels), 2048 // bp), bp, 4
-    bc = max(channel_block(channels, WIDEST_RESIDENT), power_of_two(channels) // 8)
+    last = layouts == {True}
+    bc = max(channel_block(channels, 64 if channels <= 512 else WIDEST_RESIDENT), power_of_two(channels) // 8)
     lanes = cdiv(channels, bc) * bc
-    bp = power_of_two(cdiv(2048, lanes)) if layouts == {True} else 64
+    if last:
+        bp = max(power_of_two(cdiv(2048 if ends.whole_operands() or bc > 64 else 4096, lanes)), 16 if bc <= 64 else 1)
+    else:
+        bp = 128 if lanes <= 96 and layouts == {False} and not ends.whole_operands() else 64
     bp = min(bp, power_of_two(ends.positions), max(power_of_two(32768 // lanes + 1) // 2, 1))
-    return bc, bp, min(max(power_of_two(lanes * bp) // 2048, 4 if lanes * bp > 1024 else 1), 16)
+    rows = hint(ends.x.shape[0] * ends.positions)
+    while bp > (1 if last else 16) and bp * lanes > 512 and rows < 2 * bp * multiprocessors:  # too few programs
+        bp //= 2
+    return bc, bp, min(max(power_of_two(lanes * bp) // (2048 if last else 4096), 4 if lanes * bp > 1024 else 2), 16)
 
 
 @triton.jit
-def _channel_norm(source: tl.tuple, sink: tl.tuple, CHANNELS: tl.constexpr, positions: tl.tensor, blocks: tl.tensor, BEFORE: tl.constexpr, CENTRE: tl.constexpr, SQUARE: tl.constexpr, AFTER: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, WIDE: tl.constexpr) -> None:
+def _channel_norm(
+    source: tl.tuple,
+    sink: tl.tuple,
+    CHANNELS: tl.constexpr,
+    positions: tl.tensor,
+    blocks: tl.tensor,
+    BEFORE: tl.constexpr,
+    CENTRE: tl.constexpr,
+    SQUARE: tl.constexpr,
+    AFTER: tl.constexpr,
+    BC: tl.constexpr,
+    BP: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
     """The channels are held as several chunks, so that 96 of them take 3 x 32 lanes and not 128."""
     sample, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     tiles, chunks = (), ()
@@ -97,7 +117,20 @@ def _channel_norm(source: tl.tuple, sink: tl.tuple, CHANNELS: tl.constexpr, posi
 
 
 @triton.jit
-def _channel_norm_reloading(source: tl.tuple, sink: tl.tuple, channels: tl.tensor, positions: tl.tensor, blocks: tl.tensor, BEFORE: tl.constexpr, CENTRE: tl.constexpr, SQUARE: tl.constexpr, AFTER: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, WIDE: tl.constexpr) -> None:
+def _channel_norm_reloading(
+    source: tl.tuple,
+    sink: tl.tuple,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    blocks: tl.tensor,
+    BEFORE: tl.constexpr,
+    CENTRE: tl.constexpr,
+    SQUARE: tl.constexpr,
+    AFTER: tl.constexpr,
+    BC: tl.constexpr,
+    BP: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
     """For any number of channels, at the price of reading them once for each sum and once more."""
     sample, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     terms = tl.zeros((BC, BP), tl.float32)

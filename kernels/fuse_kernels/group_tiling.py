@@ -1,68 +1,68 @@
-"""The rule that shapes a GroupNorm's launches."""
+"""The rule that shapes a GroupNorm's launches. Its numbers come from sweeps on an H200."""
 
+import math
 from dataclasses import dataclass
 
 from .image import Ends
-from .sizes import cdiv, hint, power_of_two
+from .sizes import Size, cdiv, hint, power_of_two
+from .tiles import channel_block
+
+LOAD = 256  # elements in one 16-byte load of a warp
 
 
 @dataclass(frozen=True)
 class Tiling:
     launches: int
-    groups: int  # in a unit
-    channels: int  # of a tile
-    positions: int  # of a tile
-    parts: int  # programs that share a unit's positions
+    step: int  # channels of a column; whole groups if there is one launch
+    channels: int  # lanes for them
+    positions: int  # in one round of loads
+    depth: int  # tiles in that round
+    parts: int  # programs that share a column's positions
     warps: int
 
 
-def _unit(groups: int, width: int, block: int) -> int:
-    """The most groups that fit in `block` channels, if possible so that every unit starts on 16 bytes."""
-    fitting = range(min(block // width, groups), 0, -1)
-    return next((count for count in fitting if count == groups or count * width % 8 == 0), max(len(fitting), 1))
+def overlaps(groups: int, width: Size, step: int) -> tuple[int, Size]:
+    """The most groups that a column touches, and the most columns that a group does."""
+    if not isinstance(width, int):
+        return min(groups, step), (width + step - 2) // step + 1
+    furthest = math.gcd(width, step)  # one starts at least this far before the other's end
+    return min((step - furthest + width - 1) // width + 1, groups), (width - furthest + step - 1) // step + 1
 
 
-def _channel_block(groups: int, width: int, blocks: list[int]) -> int:
-    """Of these blocks, the first that is aligned and wastes about the fewest lanes."""
+def _tiling(launches: int, step: int, positions: int, parts: int, warps: int) -> Tiling:
+    channels = power_of_two(step)
+    depth = min(max(channels * positions // (warps * LOAD), 1), positions)
+    return Tiling(launches, step, channels, positions, depth, parts, warps)
 
-    def lanes(block: int) -> float:
-        count = _unit(groups, width, block)
-        misaligned = count < groups and count * width % 8
-        return cdiv(groups, count) * cdiv(width, block) * block * (4 if misaligned else 1)
 
-    return next(block for block in blocks if lanes(block) <= 1.15 * min(map(lanes, blocks)))
+def _single_launch(groups: int, width: int, positions: int, channels_last: bool) -> Tiling | None:
+    count, rows = 1, power_of_two(positions)
+    if channels_last:  # a column starts on 16 bytes and fills a sector
+        count = 8 // math.gcd(width, 8)
+        count = min(count * cdiv(max(16, 256 // rows), count * width), groups)
+    lanes = power_of_two(count * width)
+    if lanes > 4096 or lanes * rows > 16384:
+        return None
+    warps = min(max(lanes * rows // 2048, 1 if lanes * rows < 1024 else 4), 16)
+    return _tiling(1, count * width, min(rows, max(warps * 2 * LOAD // lanes, 1)), 1, warps)
 
 
 def choose_tiling(ends: Ends, groups: int, multiprocessors: int) -> Tiling:
     samples, channels, positions = hint(ends.x.shape[0]), hint(ends.x.shape[1]), hint(ends.positions)
-    width, rows = channels // groups, power_of_two(positions)
-    layouts = ends.channels_innermost()
+    width, rows, channels_last = channels // groups, power_of_two(positions), True in ends.channels_innermost()
     fixed_width, fixed_positions = isinstance(ends.x.shape[1], int), isinstance(ends.positions, int)
+    if fixed_width and fixed_positions and (single := _single_launch(groups, width, positions, channels_last)):
+        return single
 
-    if fixed_width and fixed_positions:
-        block = power_of_two(width)
-        if True in layouts:
-            least = min(max(block, 16, 256 // rows), power_of_two(channels))
-            block = next(b for b in (least, 2 * least, 4 * least, 8 * least) if _aligned(groups, width, b))
-        if block * rows <= 65536 and block <= 4096:
-            warps = min(max(block * rows // 1024, 1), 16)
-            return Tiling(1, _unit(groups, width, block), block, min(rows, max(warps * 512 // block, 1)), 1, warps)
-
-    elements = 4096
-    if True in layouts:
-        blocks = [64, 128, 256] if layouts == {True} else [64, 128]
-        block = min(_channel_block(groups, width, blocks), power_of_two(channels))
-    else:
-        block = max(min(width & -width, 4), min(elements // rows, power_of_two(width)))
-    count, run = _unit(groups, width, block), min(rows, elements // block)
-    chunks = cdiv(width, block)
-    parts = max(4 * multiprocessors // (samples * cdiv(groups, count) * chunks), 1)
+    size = samples * channels * positions
+    warps = 2 if channels_last and size <= 2**24 else 4  # fewer warps pool their moments sooner
+    elements = warps * LOAD * (8 if warps == 2 else 4) // min(1 + len(ends.whole_operands()), 2)
+    # With as many channels as threads, per-channel operands would go through shared memory.
+    step = channel_block(channels, 16 * warps) if channels_last else min(max(elements // rows, 1), power_of_two(width))
+    run = min(rows, elements // step)
+    parts = max((10 if warps == 2 else 6) * multiprocessors // (samples * cdiv(channels, step)), 1)
     if fixed_positions:
         parts = cdiv(cdiv(positions, run), cdiv(cdiv(positions, run), parts))  # as few as take no longer
-    pooled_by_each = fixed_width and power_of_two(count) * power_of_two(parts * chunks) <= 2048
-    return Tiling(2 if pooled_by_each and samples * channels * positions <= 2**25 else 3, count, block, run, parts, max(block // 16, 4))
-
-
-def _aligned(groups: int, width: int, block: int) -> bool:
-    count = _unit(groups, width, block)
-    return count == groups or count * width % 8 == 0
+    slots, pieces = overlaps(groups, width, step)
+    pooled_by_each = fixed_width and power_of_two(slots) * power_of_two(pieces * parts) <= 512
+    return _tiling(2 if pooled_by_each and size <= (2**23 if channels_last else 2**24) else 3, step, run, parts, warps)

@@ -141,8 +141,8 @@ class ImageOp(Op):
         corner: Size = sum(width * stride for width, stride in zip(self.pad[::2], out.stride()[2:], strict=False))
         if self.history is not None:
             frames = self.history.shape
-            sink = (view(out, frames, corner, out.stride()), (0,), ())
-            plan_map(plan, Ends(self.history, [], (), None, sink, [out]))
+            front = (view(out, frames, corner, out.stride()), (0,), ())
+            plan_map(plan, Ends(self.history, [], (), None, front, [out]))
             corner += frames[2] * out.stride(2)
         steps = [stride * factor for stride, factor in zip(out.stride(), [1, 1, *factors], strict=True)]
         copies = tuple(
@@ -194,12 +194,14 @@ class Ends:
         x, *operands = (view(tensor, self.x.shape) for tensor in (self.x, *self.operands))
         return x, tuple(operands), () if self.total is None else view(self.total, self.x.shape)
 
+    def whole_operands(self) -> list[Tensor]:
+        return [t for t in self.operands if spans(t.shape, self.x.shape)]
+
     def channels_innermost(self) -> set[bool]:
         """For the tensors as large as x: which of the two layouts occur. Both mean a transposition."""
         if hint(self.positions) == 1:
             return {True}
-        whole = [t for t in self.operands if spans(t.shape, self.x.shape)]
-        tensors = [self.x, *whole, *self.written] + ([] if self.total is None else [self.total])
+        tensors = [self.x, *self.whole_operands(), *self.written] + ([] if self.total is None else [self.total])
         return {hint(t.stride(1)) == 1 and hint(t.shape[1]) > 1 for t in tensors}
 
 
@@ -232,7 +234,7 @@ def map_tiling(ends: Ends) -> tuple[int, int, int]:
     if layouts == {False}:
         bp = min(positions, elements)
         return min(elements // bp, power_of_two(channels)), bp, 4
-    bc = channel_block(channels, max(64, elements // positions) if layouts == {True} else 64)
+    bc = channel_block(channels, max(128, elements // positions) if layouts == {True} else 64)
     return bc, min(positions, max(elements // bc, 1)), 4
 
 
@@ -253,7 +255,18 @@ def plan_map(plan: Plan, ends: Ends, after: str = "") -> None:
 
 
 @triton.jit
-def _map(source: tl.tuple, sink: tl.tuple, channels: tl.tensor, positions: tl.tensor, blocks: tl.tensor, BEFORE: tl.constexpr, AFTER: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, WIDE: tl.constexpr) -> None:
+def _map(
+    source: tl.tuple,
+    sink: tl.tuple,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    blocks: tl.tensor,
+    BEFORE: tl.constexpr,
+    AFTER: tl.constexpr,
+    BC: tl.constexpr,
+    BP: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
     columns = (channels + BC - 1) // BC
     column, block = tl.program_id(0) % columns, tl.program_id(0) // columns
     tile = tile_at(block // blocks, column * BC, channels, block % blocks, positions, BC, BP, WIDE)

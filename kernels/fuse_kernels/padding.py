@@ -69,10 +69,24 @@ def _border_coordinates(index: tl.tensor, axes: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _fill_border(out: tl.tensor, sample_stride: tl.tensor, channel_stride: tl.tensor, axes: tl.tuple, channels: tl.tensor, border: tl.tensor, blocks: tl.tensor, MODES: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, WIDE: tl.constexpr) -> None:
+def _fill_border(
+    out: tl.tensor,
+    sample_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    axes: tl.tuple,
+    channels: tl.tensor,
+    border: tl.tensor,
+    blocks: tl.tensor,
+    MODES: tl.constexpr,
+    BC: tl.constexpr,
+    BP: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
     columns = (channels + BC - 1) // BC
     column, block = tl.program_id(0) % columns, tl.program_id(0) // columns
-    sample, channel, index, channel_inside, inside = tile_at(block // blocks, column * BC, channels, block % blocks, border, BC, BP, WIDE)
+    sample, channel, index, channel_inside, inside = tile_at(
+        block // blocks, column * BC, channels, block % blocks, border, BC, BP, WIDE
+    )
     coordinates = _border_coordinates(index, axes)
     target, source, copied = tl.zeros((1, BP), tl.int64), tl.zeros((1, BP), tl.int64), inside
     for i in tl.static_range(len(axes)):

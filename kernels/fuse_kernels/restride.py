@@ -1,36 +1,22 @@
-"""A copy with its dimensions in another order in memory."""
+"""A copy with its dimensions in another order in memory. It has no kernel: a compiler folds it into its producer."""
 
-from dataclasses import dataclass
-
+import torch
 from torch import Tensor
 
-from .image import Ends, plan_map
-from .op import FLOATS, Op, declare
-from .plan import Plan
 from .sizes import dense_strides
-from .tiles import view
 
 
-@dataclass
-class Restride(Op):
-    order: list[int]  # outermost first
-
-    def unsupported(self) -> str | None:
-        if sorted(self.order) != list(range(self.x.ndim)):
-            return f"order must list each of the {self.x.ndim} dimensions once"
-        return None
-
-    def outputs(self) -> list[Tensor]:
-        return [self.x.new_empty_strided(self.x.shape, dense_strides(self.x.shape, self.order))]
-
-    def reference(self) -> list[Tensor]:
-        return [self.x]
-
-    def plan(self, multiprocessors: int) -> Plan:
-        plan = Plan(self.outputs())
-        assert self.x.dtype in FLOATS
-        plan_map(plan, Ends(self.x, [], (), None, (view(plan.outputs[0], self.x.shape), (0,), ()), plan.outputs))
-        return plan
+def _empty(x: Tensor, order: list[int]) -> Tensor:
+    if sorted(order) != list(range(x.ndim)):
+        raise ValueError(f"fuse_pass::restride: order must list each of the {x.ndim} dimensions once")
+    return x.new_empty_strided(x.shape, dense_strides(x.shape, order))
 
 
-declare("restride", Restride)
+@torch.library.custom_op("fuse_pass::restride", mutates_args=())
+def _restride(x: Tensor, order: list[int]) -> Tensor:
+    """`order` lists the dimensions from the outermost in memory to the innermost."""
+    return _empty(x, order).copy_(x)
+
+
+_restride.register_fake(_empty)
+restride = torch.ops.fuse_pass.restride.default

@@ -11,11 +11,8 @@ from .tiles import load
 
 NAMES = tl.constexpr(INSTRUCTIONS)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-ROUND_BF16 = tl.constexpr("{ .reg .b32 r; cvt.rn.bf16x2.f32 r, $3, $2; shl.b32 $0, r, 16; and.b32 $1, r, 0xffff0000; }")
-ROUND_FP16 = tl.constexpr(
-    "{ .reg .b32 r; .reg .b16 a, b; cvt.rn.f16x2.f32 r, $3, $2; mov.b32 {a, b}, r; "
-    "cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
-)
+ROUND_BF16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")  # a bf16 above 16 zero bits is its own fp32
+ROUND_FP16 = tl.constexpr("{ .reg .b16 h; cvt.rn.f16.f32 h, $1; cvt.f32.f16 $0, h; }")
 SIGMOID = tl.constexpr(
     "{ .reg .f32 t; mul.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t; "  # the constant is -log2(e)
     "add.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 $0, t; }"
@@ -27,14 +24,14 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Round to a 16-bit float and widen again.
 
     With plain casts the compiler narrows the arithmetic around them and contracts a product and a sum into one
-    FMA, which loses the rounding. It cannot see into assembly, and converting in pairs is faster as well.
+    FMA, which loses the rounding. It cannot see into assembly.
     """
     if INTERPRETED:
         return x.to(DTYPE).to(tl.float32)
     elif tl.bfloat16 == DTYPE:
-        return tl.inline_asm_elementwise(ROUND_BF16, "=r,=r,r,r", [x], tl.float32, is_pure=True, pack=2)
+        return tl.inline_asm_elementwise(ROUND_BF16, "=r,r", [x], tl.float32, is_pure=True, pack=1)
     else:
-        return tl.inline_asm_elementwise(ROUND_FP16, "=r,=r,r,r", [x], tl.float32, is_pure=True, pack=2)
+        return tl.inline_asm_elementwise(ROUND_FP16, "=r,r", [x], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
@@ -63,7 +60,7 @@ def _function(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
     elif NAMES[CODE] == "exp":
         x = tl.exp(x)
     elif NAMES[CODE] == "sqrt":
-        x = tl.sqrt_rn(x)
+        x = tl.sqrt(x)
     elif NAMES[CODE] == "rsqrt":
         x = tl.rsqrt(x)
     elif NAMES[CODE] == "sigmoid":
@@ -80,7 +77,9 @@ def _function(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def evaluate(PROGRAM: tl.constexpr, x: tl.tensor, operands: tl.tuple, tile: tl.tuple, s: tl.tensor = 0.0, n: tl.tensor = 0) -> tl.tensor:
+def evaluate(
+    PROGRAM: tl.constexpr, x: tl.tensor, operands: tl.tuple, tile: tl.tuple, s: tl.tensor = 0.0, n: tl.tensor = 0
+) -> tl.tensor:
     """A parsed formula on one tile. The loop is unrolled, so only the formula's own arithmetic is left."""
     values = (x, tl.cast(s, tl.float32), tl.cast(n, tl.float32))
     for i in tl.static_range(len(PROGRAM)):

@@ -55,7 +55,16 @@ def constant(value: Size) -> Size:
 
 
 @triton.jit
-def tile_at(sample: tl.tensor, first: tl.tensor, end: tl.tensor, block: tl.tensor, positions: tl.tensor, BC: tl.constexpr, BP: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+def tile_at(
+    sample: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    block: tl.tensor,
+    positions: tl.tensor,
+    BC: tl.constexpr,
+    BP: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tuple:
     """The channels from `first` up to `end`, at the `block`-th run of BP positions."""
     channel = first + tl.arange(0, BC)[:, None]
     position = tl.cast(block, tl.int64 if WIDE else tl.int32) * BP + tl.arange(0, BP)[None, :]

@@ -47,7 +47,12 @@ def _scaled(factor: Any, term: Any) -> Any:
 
 
 def _power(input: Node, exponent: float) -> Call | None:
-    known = {2: call("mul", input, input), 0.5: call("sqrt", input), -0.5: call("rsqrt", input), -1: call("div", 1, input)}
+    known = {
+        2: call("mul", input, input),
+        0.5: call("sqrt", input),
+        -0.5: call("rsqrt", input),
+        -1: call("div", 1, input),
+    }
     return known.get(exponent)
 
 
@@ -56,7 +61,9 @@ SPELLINGS: dict[Any, Callable[..., Call | None]] = {
     aten.sub.Tensor: lambda input, other, alpha: call("sub", input, _scaled(alpha, other)),
     aten.mul.Tensor: lambda input, other: call("mul", input, other),
     aten.div.Tensor: lambda input, other: call("div", input, other),
-    aten.addcmul.default: lambda input, tensor1, tensor2, value: call("add", input, _scaled(value, call("mul", tensor1, tensor2))),
+    aten.addcmul.default: lambda input, tensor1, tensor2, value: call(
+        "add", input, _scaled(value, call("mul", tensor1, tensor2))
+    ),
     aten.reciprocal.default: lambda input: call("div", 1, input),
     aten.pow.Tensor_Scalar: _power,
     aten.clamp_min.default: lambda input, min: call("max", input, min),
@@ -84,7 +91,9 @@ def arithmetic(node: Node) -> Expression | None:
     if is_cast(node):
         return rounded(source(node), node)
     spelled = SPELLINGS[node.target](**arguments(node)) if node.target in SPELLINGS else None
-    if spelled is None or not all(is_tensor(leaf) or (is_number(leaf) and math.isfinite(leaf)) for leaf in leaves(spelled)):
+    if spelled is None or not all(
+        is_tensor(leaf) or (is_number(leaf) and math.isfinite(leaf)) for leaf in leaves(spelled)
+    ):
         return None
     return rounded(spelled, node)
 

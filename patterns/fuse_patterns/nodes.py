@@ -80,10 +80,17 @@ def is_identity(node: Node) -> bool:
     if result.dtype != given.dtype or not same_shape(result.shape, given.shape):
         return False
     if node.target in NEUTRAL:
-        return is_number(node.args[1]) and node.args[1] == NEUTRAL[node.target]
+        return is_number(node.args[1]) and bool(node.args[1] == NEUTRAL[node.target])
     if node.target in PAD_MODES:
-        return all(same(value(width), 0) for width in arguments(node)["pad" if PAD_MODES[node.target] == "z" else "padding"])
-    return is_cast(node) or node.target in (aten.clone.default, aten.alias.default, aten.expand.default, aten.slice.Tensor)
+        return all(
+            same(value(width), 0) for width in arguments(node)["pad" if PAD_MODES[node.target] == "z" else "padding"]
+        )
+    return is_cast(node) or node.target in (
+        aten.clone.default,
+        aten.alias.default,
+        aten.expand.default,
+        aten.slice.Tensor,
+    )
 
 
 def is_widening(node: Node) -> bool:
@@ -127,7 +134,7 @@ def readers(node: Node) -> Iterator[Node]:
 
 
 def escapes(node: Node) -> bool:
-    """Whether its memory, and so its strides and aliasing, can be seen: by the caller, or by an op that is not ATen's."""
+    """Whether its memory, and so its strides and aliasing, can be seen: by the caller, or by a foreign op."""
     return any(sees_memory(user) or (is_view(user) and escapes(user)) for user in node.users)
 
 
@@ -162,7 +169,7 @@ def dependents(nodes: Iterable[Node], before: Node, limit: int = 96) -> set[Node
 
 
 def can_wait(results: Collection[Node], inputs: Iterable[Node], until: Node) -> bool:
-    """Whether one op that reads `inputs` and stands at `until` can supply `results`, whose users then move behind it."""
+    """Whether an op at `until` that reads `inputs` can supply `results`, whose users then move behind it."""
     moved = dependents(results, until)
     if moved is None or any(node.is_impure() for node in moved):
         return False

@@ -17,7 +17,7 @@ CENTRED = call("sub", X, MEAN)
 
 @dataclass(frozen=True)
 class Norm:
-    """`result` is `normalise` of `input`, with statistics over groups of channels or, without `groups`, a position's."""
+    """`result` is `normalise` of `input`, with the statistics of `groups` or else of a position's channels."""
 
     input: Node
     result: Node

@@ -6,7 +6,19 @@ from torch.fx import Node
 
 from fuse_kernels.sizes import hint, same
 
-from .nodes import PAD_MODES, arguments, aten, escapes, is_cast, is_identity, is_view, source, users, value, without_identities
+from .nodes import (
+    PAD_MODES,
+    arguments,
+    aten,
+    escapes,
+    is_cast,
+    is_identity,
+    is_view,
+    source,
+    users,
+    value,
+    without_identities,
+)
 
 FRAMES = 2  # the axis
 INT64_MAX = 2**63 - 1
@@ -43,7 +55,11 @@ def _frames(node: Node, of: Node) -> tuple[int, int] | None:
         return None
     given, frames = arguments(node), value(of).shape[FRAMES]
     start, end = given["start"] or 0, INT64_MAX if given["end"] is None else given["end"]
-    if given["dim"] % value(of).ndim != FRAMES or given["step"] != 1 or not all(isinstance(i, int) for i in (start, end)):
+    if (
+        given["dim"] % value(of).ndim != FRAMES
+        or given["step"] != 1
+        or not all(isinstance(i, int) for i in (start, end))
+    ):
         return None
     if start == 0 and end > 0:
         return end, 0
@@ -84,7 +100,11 @@ def _joined(start: Placement, cat: Node) -> Placement | None:
 
 def _consumers(node: Node) -> list[Node]:
     """Its users, looking through the identities that nobody else can see."""
-    return [last for user in users(node) for last in (_consumers(user) if is_identity(user) and not escapes(user) else [user])]
+    return [
+        last
+        for user in users(node)
+        for last in (_consumers(user) if is_identity(user) and not escapes(user) else [user])
+    ]
 
 
 def _through(start: Placement, node: Node) -> Placement | None:

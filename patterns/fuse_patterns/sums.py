@@ -40,13 +40,15 @@ def _is_step(node: Node) -> bool:
     step = arithmetic(node)
     if step is None or any(value(n).dtype not in FLOATS for n in node.all_input_nodes):
         return False
-    by_number = function_of(step) in ("mul", "div") and len(node.all_input_nodes) == 1 and node.args[1] is not node.args[0]
+    by_number = (
+        function_of(step) in ("mul", "div") and len(node.all_input_nodes) == 1 and node.args[1] is not node.args[0]
+    )
     return is_cast(node) or function_of(step) in ("add", "sub") or (by_number and isinstance(node.args[0], Node))
 
 
 def _looked_through(node: Node, moves: Moves) -> tuple[Node, Moves, list[Node]]:
     """Go back over views, identities and widening casts: the node behind them, its moves, and the nodes passed."""
-    passed = []
+    passed: list[Node] = []
     while True:
         move = move_of(node)
         if move and keeps_channels(longer := simplified((move, *moves))):
@@ -116,4 +118,6 @@ def sum_before(node: Node, moves: Moves, site: Collection[Node]) -> Sum | None:
 
 
 def _readers_of_values(node: Node) -> list[Node]:
-    return [last for reader in readers(node) for last in (_readers_of_values(reader) if is_widening(reader) else [reader])]
+    return [
+        last for reader in readers(node) for last in (_readers_of_values(reader) if is_widening(reader) else [reader])
+    ]

@@ -12,7 +12,7 @@ from torch.fx import Node
 from fuse_kernels.sizes import hint, same
 
 from .chains import Chain, extended
-from .nodes import CASTS, aten, is_number, prims, source, value
+from .nodes import CASTS, arguments, aten, is_number, prims, source, value
 from .sites import Site, with_neighbours
 
 INDEX = sympy.Symbol("i")
@@ -65,7 +65,7 @@ def _floats_agree(factor: int, count: Any) -> bool:
 def site_at(node: Node) -> Site | None:
     if node.target is not aten._unsafe_index.Tensor:
         return None
-    given, result, indices = value(source(node)), value(node), list(node.args[1])  # type: ignore[arg-type]
+    given, result, indices = value(source(node)), value(node), list(arguments(node)["indices"])
     if not 2 < len(indices) == given.ndim == result.ndim or indices[:2] != [None, None] or None in indices[2:]:
         return None
     repeats = [_factor(indices[d], given.shape[d], result.shape[d], given.ndim - 1 - d) for d in range(2, given.ndim)]

@@ -6,7 +6,6 @@ import torch
 
 from fuse_kernels.channel_norm import ChannelNorm
 from fuse_kernels.group_norm import GroupNorm
-from fuse_kernels.restride import Restride
 from fuse_kernels.sizes import channels_last, dense_strides
 from fuse_kernels.upsample import Upsample
 
@@ -109,10 +108,6 @@ OTHERS = {
         pad_modes="eee",
         repeats=[2, 2, 2],
     ),
-    "restride": lambda: Restride(image(5, 24, 3, 3), LAST4),
-    "restride_3d": lambda: Restride(image(3, 40, 3, 3, 3), LAST5),
-    "restride_odd": lambda: Restride(image(3, 5, 2, 3, dtype=F32), LAST4),
-    "restride_back": lambda: Restride(image(3, 40, 3, 3, order=LAST4), [0, 1, 2, 3]),
     "empty_batch": lambda: group_norm(image(0, 8, 3, 3), 2, pad=[1, 1, 1, 1], pad_modes="zz"),
 }
 CALLS = GROUP_NORMS | OTHERS

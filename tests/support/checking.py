@@ -31,8 +31,6 @@ class Trap:
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
-
-
 def check(trap: Trap, backend: str | Callable[..., Any], options: dict[str, Any] | None = None) -> None:
     """Raise AssertionError at the first difference between eager and compiled."""
     torch.compiler.reset()
@@ -69,18 +67,20 @@ def aliases(seen: dict[str, Tensor]) -> list[tuple[str, str]]:
 
 
 def layout(t: Tensor) -> tuple[Any, ...]:
-    strides = tuple(stride if size > 1 and t.numel() else None for size, stride in zip(t.shape, t.stride()))
+    strides = tuple(
+        stride if size > 1 and t.numel() else None for size, stride in zip(t.shape, t.stride(), strict=True)
+    )
     return t.dtype, str(t.device), tuple(t.shape), strides
 
 
 def compare(name: str, got: Tensor, want: Tensor, tolerance: float) -> None:
     require(layout(got) == layout(want), f"{name}: {layout(got)}, eager {layout(want)}")
     if want.dtype == torch.uint8:  # cache pages; rounding may move a key by one fp8 step
-        for a, b in zip(*(t.reshape(-1, PAGE_BYTES).split(4096) for t in (got, want))):
+        for a, b in zip(*(t.reshape(-1, PAGE_BYTES).split(4096) for t in (got, want)), strict=True):
             close(f"{name}, keys", *(t[:, :KEY_BYTES].view(torch.float8_e4m3fn) for t in (a, b)), 0.126, 0.01)
             close(f"{name}, scales", *(t[:, KEY_BYTES:].view(F32) for t in (a, b)), tolerance, 0.0)
     elif want.numel():
-        for a, b in zip(*(t.flatten().split(2**25) for t in (got, want))):
+        for a, b in zip(*(t.flatten().split(2**25) for t in (got, want)), strict=True):
             close(name, a, b, tolerance if want.is_floating_point() else 0.0)
 
 
@@ -91,12 +91,12 @@ def close(name: str, got: Tensor, want: Tensor, rtol: float, atol: float | None 
         atol = rtol * want.nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt().item()
     wrong = ~torch.isclose(got, want, rtol, atol, equal_nan=True)
     if wrong.any():
-        raise AssertionError(f"{name}: {wrong.sum()} of {wrong.numel()} values differ, "
-                             f"first {got[wrong][0]:.6g}, eager {want[wrong][0]:.6g}")
+        raise AssertionError(
+            f"{name}: {wrong.sum()} of {wrong.numel()} values differ, "
+            f"first {got[wrong][0]:.6g}, eager {want[wrong][0]:.6g}"
+        )
 
 
 def require(holds: bool, message: str) -> None:
     if not holds:
         raise AssertionError(message)
-
-

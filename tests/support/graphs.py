@@ -62,7 +62,10 @@ def text_of(graph):
 
     for node in graph.nodes:
         first = node.args[0] if node.args else None
-        if not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(node.meta.get("val"))) and node.op != "output":
+        if (
+            not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(node.meta.get("val")))
+            and node.op != "output"
+        ):
             names[node] = "size"
         elif node.op == "placeholder":
             names[node] = f"in{sum(other.op == 'placeholder' and name != 'size' for other, name in names.items())}"

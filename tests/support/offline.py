@@ -38,7 +38,7 @@ def pretend_gpu():
     CudaInterface.get_device_properties = CudaInterface.Worker.get_device_properties = staticmethod(lambda *_: CARD)
     CudaInterface.is_available = CudaInterface.is_bf16_supported = staticmethod(lambda *_, **__: True)
     torch._C._select_conv_backend = lambda *_, **__: torch._C._ConvBackend.Cudnn
-    torch._C._conv_determine_backend_memory_format = _cudnn_memory_format
+    torch._C._conv_determine_backend_memory_format = cudnn_memory_format
     torch._inductor.config.force_disable_caches = True
     torch._inductor.config.shape_padding = torch._inductor.config.joint_graph_constant_folding = False  # they run ops
     torch._inductor.config.compile_threads = 1
@@ -49,7 +49,7 @@ def pretend_gpu():
     GraphLowering.compile_to_module = stop_with_code
 
 
-def _cudnn_memory_format(x, weight, _):
+def cudnn_memory_format(x, weight, *_):
     last = torch.channels_last_3d if weight.ndim == 5 else torch.channels_last
     suggested = map(torch._prims_common.suggest_memory_format, (x, weight))
     return last if last in suggested else torch.contiguous_format
@@ -82,7 +82,9 @@ def generated_code(fn, args=(), kwargs=None, **compile_kwargs):
 
 def launches(code):
     """The kernels and library calls of generated code, in order, without their numbers."""
-    calls = re.findall(r"(\w+?)(?:_\d+)?\.run\(|(extern_kernels\.\w+|torch\.ops\.[\w.]+)\(", code[code.index("def call(") :])
+    calls = re.findall(
+        r"(\w+?)(?:_\d+)?\.run\(|(extern_kernels\.\w+|torch\.ops\.[\w.]+)\(", code[code.index("def call(") :]
+    )
     return [kernel or library for kernel, library in calls]
 
 
@@ -91,10 +93,14 @@ def build(code, capability=90, prefix="fuse_pass"):
     from torch._inductor.codecache import PyCodeCache
 
     built = {}
-    for name, function, source in re.findall(rf"^({prefix}\w+) = async_compile\.triton\('(\w+)', '''(.*?)''', device_str", code, re.M | re.S):
+    for name, function, source in re.findall(
+        rf"^({prefix}\w+) = async_compile\.triton\('(\w+)', '''(.*?)''', device_str", code, re.M | re.S
+    ):
         tuner = getattr(PyCodeCache.load(source), function)
         meta, config = tuner.triton_meta, tuner.configs[0]
-        ast = triton.compiler.ASTSource(tuner.fn, meta["signature"], meta["constants"] | config.kwargs, meta["configs"][0])
+        ast = triton.compiler.ASTSource(
+            tuner.fn, meta["signature"], meta["constants"] | config.kwargs, meta["configs"][0]
+        )
         options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
         built[name] = triton.compile(ast, GPUTarget("cuda", capability, 32), options)
     return built
