@@ -22,6 +22,7 @@ from .editor import after_moves
 from .options import Options
 
 BARRIER = 2  # a tensor that Inductor would have kept in registers is written and read
+LAUNCH_BOUND = 2**21  # elements; up to here one more launch costs more than a faster kernel saves
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,12 @@ def _loss(site: Site, op: ImageOp) -> str | None:
         return "a value inside it has another user, so the work would be done twice"
     if isinstance(op, ChannelNorm) and not resident(op.x.shape[1]):
         return "its channels are too many, or too variable, to be read only once"
-    if isinstance(op, ChannelNorm) and _channels_first(op) and op.x.shape[1] > (512 if site.placement else 320):
+    if isinstance(op, ChannelNorm) and _channels_first(op) and op.x.shape[1] > 512:
         return "its channels are too many for a channels-first tile"
-    if isinstance(op, GroupNorm) and hint(math.prod(op.x.shape[2:])) < 16 and hint(op.x.numel()) > 2**17:
+    if isinstance(op, GroupNorm) and hint(math.prod(op.x.shape[2:])) < 16:
         return "with so few positions in each sample, Inductor's kernel is faster"
     before, after = _barriers(site, op)
-    if BARRIER * (before + after) > _saving(site, op):
+    if BARRIER * (before + after) > _saving(site, op) or (after and hint(op.x.numel()) <= LAUNCH_BOUND):
         sides = " and ".join(side for side, cut in (("before", before), ("after", after)) if cut)
         return f"Inductor fuses it with the operation {sides} it, which a kernel of ours would split off"
     return None
@@ -85,7 +86,7 @@ def _barriers(site: Site, op: ImageOp) -> tuple[int, int]:
 
 
 def _saving(site: Site, op: ImageOp) -> float:
-    """Passes' worth of time that Inductor takes beyond ours, from the measurements in docs/benchmarks.md."""
+    """Passes' worth of time that Inductor takes beyond ours, rounded down from the `shapes` benchmark."""
     if isinstance(op, GroupNorm):
         return 1 if _channels_first(op) else 3
     if isinstance(op, ChannelNorm):

@@ -140,7 +140,7 @@ def test_a_users_own_pass_runs_after_ours():
 def test_ops_that_match_nothing_reach_inductor_decomposed(device):
     def fn(x, w):
         y = F.layer_norm(F.pad(F.silu(x), (1, 1, 1, 1), "reflect"), (8,))
-        return F.rms_norm(torch.addcmul(y, y, y), (8,)).sum(-1) + F.group_norm(x.double(), 4).sum().float()
+        return F.rms_norm(torch.addcmul(y, y, y), (8,)), F.group_norm(x.double(), 4)
 
     args = arguments()
     got, (code,) = run_and_get_code(torch.compile(fn, backend=FusedBackend(force=True), dynamic=True), *args)

@@ -162,14 +162,17 @@ t2 = split(t1, 24, 1)
 t3 = group_norm(in1, [in2, in3, t2, t2.1], after='bf16(x * a + b); bf16(x * bf16(c + 1.0)); bf16(x + d); bf16(silu(x))', order=[0, 1, 2, 3], groups=4, eps=1e-06)
 return t3""",
     )
-    assert_expected_inline(graph_of("per_frame"), """\
+    assert_expected_inline(
+        graph_of("per_frame"),
+        """\
 t0 = permute(in0, [0, 2, 1, 3, 4])
 t1 = reshape(t0, [6, 24, 4, 5])
 t2 = group_norm(t1, [in1, in2], after='bf16(x * a + b); bf16(silu(x))', order=[0, 1, 2, 3], eps=1e-06)
 t3 = reshape(t2, [2, 3, 24, 4, 5])
 t4 = permute(t3, [0, 2, 1, 3, 4])
 t5 = restride(t4, [0, 1, 2, 3, 4])
-return t5""")
+return t5""",
+    )
 
 
 def test_channel_norm_graphs():

@@ -36,7 +36,8 @@ def _tiling(launches: int, step: int, positions: int, parts: int, warps: int) ->
 
 
 def _single_launch(groups: int, width: int, positions: int, channels_last: bool) -> Tiling | None:
-    count, rows = 1, power_of_two(positions)
+    rows = power_of_two(positions)
+    count = min(max(512 // (rows * width), 1), groups)
     if channels_last:  # a column starts on 16 bytes and fills a sector
         count = 8 // math.gcd(width, 8)
         count = min(count * cdiv(max(16, 256 // rows), count * width), groups)
@@ -58,7 +59,9 @@ def choose_tiling(ends: Ends, groups: int, multiprocessors: int) -> Tiling:
     warps = 2 if channels_last and size <= 2**24 else 4  # fewer warps pool their moments sooner
     elements = warps * LOAD * (8 if warps == 2 else 4) // min(1 + len(ends.whole_operands()), 2)
     # With as many channels as threads, per-channel operands would go through shared memory.
-    step = channel_block(channels, 16 * warps) if channels_last else min(max(elements // rows, 1), power_of_two(width))
+    step = channel_block(channels, 16 * warps)
+    if not channels_last:
+        step = min(max(elements // rows, min(width & -width, 4) if size > 2**24 else 1), power_of_two(width))
     run = min(rows, elements // step)
     parts = max((10 if warps == 2 else 6) * multiprocessors // (samples * cdiv(channels, step)), 1)
     if fixed_positions:

@@ -20,7 +20,7 @@ def image(*shape, order=None, dtype=BF16):
     """Every channel has a mean of its own, so that mixing up groups shows."""
     values = torch.randn(shape) + torch.randn(*shape[:2], *[1] * (len(shape) - 2))
     strides = dense_strides(shape, order or range(len(shape)))
-    return torch.empty_strided(shape, strides, dtype=dtype).copy_(values)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=values.device).copy_(values)
 
 
 def per_channel(x, count=2, dtype=None):

@@ -4,6 +4,7 @@
 """
 
 import copy
+import linecache
 import re
 import types
 from unittest import mock
@@ -88,21 +89,31 @@ def launches(code):
     return [kernel or library for kernel, library in calls]
 
 
-def build(code, capability=90, prefix="fuse_pass"):
-    """Compile our kernels from the very source and signature that Inductor would use: {name: kernel}."""
-    from torch._inductor.codecache import PyCodeCache
+def execute(code, **names):
+    """The globals of generated code, with `names` added. Its kernels are inline or, in older releases, strings."""
+    compiler = types.SimpleNamespace(triton=lambda name, source, **_: execute(source, **names)[name], wait=id)
+    dropped = [f"{name} = " for name in ("async_compile", *names)] + [
+        "from torch._C import _cuda",
+        r".*\.set_driver_to",
+    ]
+    code = re.sub(rf"^({'|'.join(dropped)}).*", "", code, flags=re.M)
+    filename = f"<generated {hash(code)}>"
+    linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)  # Triton reads it
+    namespace = {"__name__": "generated", "__file__": None, "async_compile": compiler, **names}
+    exec(compile(code, filename, "exec"), namespace)
+    return namespace
 
+
+def build(code, capability=90):
+    """Compile our kernels from the very source and signature that Inductor would use: {name: kernel}."""
     built = {}
-    for name, function, source in re.findall(
-        rf"^({prefix}\w+) = async_compile\.triton\('(\w+)', '''(.*?)''', device_str", code, re.M | re.S
-    ):
-        tuner = getattr(PyCodeCache.load(source), function)
-        meta, config = tuner.triton_meta, tuner.configs[0]
-        ast = triton.compiler.ASTSource(
-            tuner.fn, meta["signature"], meta["constants"] | config.kwargs, meta["configs"][0]
-        )
-        options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-        built[name] = triton.compile(ast, GPUTarget("cuda", capability, 32), options)
+    for name, tuner in execute(code).items():
+        if name.startswith("fuse_pass"):
+            meta, config = tuner.triton_meta, tuner.configs[0]
+            constants = meta["constants"] | config.kwargs
+            ast = triton.compiler.ASTSource(tuner.fn, meta["signature"], constants, meta["configs"][0])
+            options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+            built[name] = triton.compile(ast, GPUTarget("cuda", capability, 32), options)
     return built
 
 
