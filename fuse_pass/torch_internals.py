@@ -1,6 +1,7 @@
 """Every use of a private torch API, so that an upgrade breaks this file alone."""
 
 import contextlib
+import contextvars
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import convert_shape_to_symint
 from torch._inductor.virtualized import V
+from torch._prims_common import suggest_memory_format
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._sympy.interp import sympy_interp
@@ -52,11 +54,27 @@ KEPT_WHOLE = {
 }
 
 
+_TRACING_WHOLE = contextvars.ContextVar("fuse_pass_tracing_whole", default=False)
+
+
+def _group_norm_in_its_format(x: torch.Tensor, *args: Any) -> Any:
+    """The whole op, with its input's memory format as in eager. Under torch 2.14 its fake result is contiguous."""
+    if _TRACING_WHOLE.get():
+        return NotImplemented
+    token = _TRACING_WHOLE.set(True)
+    try:
+        result, *statistics = aten.native_group_norm.default(x, *args)
+    finally:
+        _TRACING_WHOLE.reset(token)
+    return result.contiguous(memory_format=suggest_memory_format(x)), *statistics
+
+
 class _Decompositions(dict):
     """Inductor's table, less the ops to match whole. Newer releases pickle it into the cache key."""
 
     def __init__(self) -> None:
         super().__init__((op, rule) for op, rule in select_decomp_table().items() if op not in KEPT_WHOLE)
+        self[aten.native_group_norm.default] = _group_norm_in_its_format
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Decompositions, ()

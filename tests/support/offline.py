@@ -5,6 +5,7 @@
 
 import copy
 import linecache
+import os
 import re
 import types
 from unittest import mock
@@ -12,6 +13,7 @@ from unittest import mock
 import torch
 import triton
 from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime.runtime_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
@@ -99,7 +101,12 @@ def execute(code, **names):
     code = re.sub(rf"^({'|'.join(dropped)}).*", "", code, flags=re.M)
     filename = f"<generated {hash(code)}>"
     linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)  # Triton reads it
-    namespace = {"__name__": "generated", "__file__": None, "async_compile": compiler, **names}
+    namespace = {
+        "__name__": "generated",
+        "__file__": os.path.join(cache_dir(), "generated.py"),
+        "async_compile": compiler,
+        **names,
+    }
     exec(compile(code, filename, "exec"), namespace)
     return namespace
 
