@@ -14,9 +14,10 @@ from .editor import Editor
 from .layout import Layout
 from .options import LAYOUT, NORM_ACT, Options
 from .policy import Decision
-from .report import Report, SiteReport, source_line
+from .report import Outcome, Report, SiteReport, source_line
 
 FAMILIES: dict[str, Callable[[Node], Site | None]] = {NORM_ACT: norm_act.site_at}
+DISABLED = Decision(False, "disabled by fuse_pass.disable")
 
 
 def run(graph: Graph, options: Options, training: bool) -> Report:
@@ -36,14 +37,15 @@ def run(graph: Graph, options: Options, training: bool) -> Report:
         return decision
 
     report, editor, layout = Report(), Editor(graph), Layout(graph, may_change_layout, training)
+    seen: set[Node] = set()
     for family, site_at in FAMILIES.items():
         for node in list(graph.nodes):
-            if node not in editor.erased and (site := site_at(node)):
-                source = source_line(node)
-                decision = (
-                    Decision(False, "disabled by fuse_pass.disable") if family in options.disable else attempt(site)
-                )
-                report.sites.append(SiteReport(family, source, "fused" if decision.fuse else "left", decision.reason))
+            if node not in editor.erased and node not in seen and (site := site_at(node)):
+                seen.update(site.anchors)
+                sources = list(map(source_line, site.anchors))
+                decision = DISABLED if family in options.disable else attempt(site)
+                outcome: Outcome = "fused" if decision.fuse else "left"
+                report.sites += [SiteReport(family, source, outcome, decision.reason) for source in sources]
 
     upsamplings = 0
     if layout.is_worth_applying(anything_fused=bool(report.fused)):

@@ -12,12 +12,14 @@ from typing import Literal
 import torch
 from torch.fx import Node
 
+Outcome = Literal["fused", "left"]  # left: to Inductor
+
 
 @dataclass(frozen=True)
 class SiteReport:
     family: str
     source: str  # file:line in the model
-    outcome: Literal["fused", "left"]  # left: to Inductor
+    outcome: Outcome
     reason: str
 
 

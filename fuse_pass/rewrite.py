@@ -50,8 +50,8 @@ def op_for(site: Site, layout: Layout) -> ImageOp:
     if norm is None:
         return Upsample(x, operands, **fields, repeats=list(site.repeats))  # type: ignore[arg-type]
     if norm.groups:
-        return GroupNorm(x, operands, **fields, groups=norm.groups, eps=float(norm.eps))  # type: ignore[arg-type]
-    fields |= {"centre": render([norm.centre], operands), "square": render([norm.square], operands)}
+        return GroupNorm(x, operands, **fields, groups=norm.groups, eps=float(norm.eps), chunks=list(norm.chunks))  # type: ignore[arg-type]
+    fields |= {"centre": render([norm.centre], operands), "square": render(norm.square, operands)}
     return ChannelNorm(x, operands, **fields)  # type: ignore[arg-type]
 
 

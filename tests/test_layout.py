@@ -136,3 +136,12 @@ def test_twice_the_size_is_not_always_a_repeat():
         return F.conv2d(F.interpolate(site(x), scale_factor=2.1), w)
 
     assert "upsample(" not in rewritten(fn, image(1, 8, 4, 6, dtype=F32), weight(2), fake_gpu=True).text
+
+
+@pytest.mark.parametrize("other", [lambda u: u, lambda u: u[:, :, -2:].clone(), lambda u: u.sum(1)])
+def test_a_padded_upsampling_with_a_second_reader(other):
+    def fn(x, w):
+        enlarged = F.interpolate(F.conv3d(x, w, padding=1), scale_factor=(1.0, 2.0, 2.0))
+        return F.conv3d(F.pad(enlarged, (1, 1, 1, 1, 2, 0)), w).flatten(), other(enlarged)
+
+    assert "upsample(" in rewritten(fn, image(1, 8, 3, 4, 5, dtype=F32), weight(3)).text

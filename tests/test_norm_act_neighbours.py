@@ -200,6 +200,8 @@ VISIBLE = {
     "sum_in_place": lambda x, r: site(x.add_(r)),
     "sum_of_two_sites": lambda x, r: (site(total := x + r), F.silu(F.normalize(total, dim=1))),
     "sum_added_behind": lambda x, r: F.silu(F.group_norm(total := x + r, 2) + total),
+    "reciprocal_before": lambda x, r: site(x + (r * r + 1).reciprocal()),
+    "quotient_before": lambda x, r: site(2 / (x * x + 1)),
     "sum_with_itself": lambda x, r: site(x + x),
     "sum_subtracted_from": lambda x, r: site(2 - torch.add(x, r, alpha=3) / 4),
     "sum_of_broadcasts": lambda x, r: site(x[:, :, :1] + r[..., :1]),

@@ -102,6 +102,23 @@ SPELLINGS = {
         lambda x: F.silu(x / torch.sqrt(torch.mean(x**2, 1, keepdim=True) + 1e-8)),
         lambda: (image(*PLANE),),
     ),
+    "var_in_bf16": (
+        lambda x: F.silu((x - x.mean(1, True)) * torch.rsqrt(x.var(1, keepdim=True, unbiased=False) + 1e-5)),
+        lambda: (image(*PLANE) + 3,),
+    ),
+    "std_in_bf16": (
+        lambda x: F.silu((x - x.mean(1, True)) / (x.std(1, keepdim=True) + 1e-5)),
+        lambda: (image(*PLANE),),
+    ),
+    "clamped_length": (lambda x: F.silu(x / x.square().sum(1, True).sqrt().clamp(6, 7)), lambda: (image(*PLANE),)),
+    "weight_times_statistic": (
+        lambda x, w: F.silu(x * (w * torch.rsqrt(x.pow(2).mean(1, True) + 1e-6))),
+        lambda: (image(*PLANE), vector(1, 1)),
+    ),
+    "shuffled_channels": (
+        lambda x, w: F.silu(gn(x).view(2, 2, -1, 5, 6).transpose(1, 2).reshape(x.shape) * w),
+        lambda: (image(*PLANE), vector(1, 1)),
+    ),
     "rms_by_pow": (lambda x: F.silu((x.square().mean(1, True) + 2).pow(-0.5) * x), lambda: (image(*PLANE, dtype=F32),)),
     "weight_first": (
         lambda x, w: F.silu(w * x * (x.pow(2).mean(1, True) + 1e-6).rsqrt()),
@@ -197,25 +214,46 @@ return t0""",
     assert_expected_inline(
         graph_of("layer_norm_rank_3"),
         """\
-t0 = channel_norm(in0, [in1, in2], after='bf16(x * rsqrt(s / n + 1e-05) * a + b); bf16(silu(x))', order=[0, 2, 1], centre='x - s / n')
+t0 = channel_norm(in0, [in1, in2], after='bf16(x * rsqrt(s / n + 1e-05) * a + b); bf16(silu(x))', order=[0, 2, 1], centre='x - s / n', square='x - s / n; x * x')
 return t0""",
     )
 
 
-def test_per_chunk_of_frames_the_silu_stays_behind_the_cat():
-    def fn(x, w, b):
-        return F.silu(torch.cat([gn(chunk, w, b) for chunk in x.split(2, 2)], 2).permute(0, 2, 3, 4, 1))
+def per_chunk(chunks, w, b):
+    return F.silu(torch.cat([gn(chunk, w, b) for chunk in chunks], 2).permute(0, 2, 3, 4, 1))
 
+
+def test_per_chunk_of_frames_is_one_op():
+    result = rewritten(lambda x, w, b: per_chunk(x.split(2, 2), w, b), *affine(*CLIP)())
+    assert result.fused == 2
     assert_expected_inline(
-        rewritten(fn, *affine(*CLIP)()).text,
+        result.text,
         """\
-t0 = split(in0, 2, 2)
-t1 = group_norm(t0, [in2, in1], after='bf16(x * a + b)', order=[0, 1, 2, 3, 4], groups=4, eps=1e-06)
-t2 = group_norm(t0.1, [in2, in1], after='bf16(x * a + b)', order=[0, 1, 2, 3, 4], history=t1, groups=4, eps=1e-06)
-t3 = permute(t2, [0, 2, 3, 4, 1])
-t4 = silu(t3)
-return t4""",
+t0 = group_norm(in0, [in2, in1], after='bf16(x * a + b); bf16(silu(x))', order=[0, 1, 2, 3, 4], groups=4, eps=1e-06, chunks=[2, 1])
+t1 = permute(t0, [0, 2, 3, 4, 1])
+return t1""",
     )
+
+
+@pytest.mark.parametrize("fake_gpu", [False, True])
+@pytest.mark.parametrize(
+    ("fn", "joined"),
+    [
+        (lambda x, w: per_chunk(x.split([1, 2], 2), w, w), True),
+        (lambda x, w: per_chunk((x + x.flip(2)).chunk(3, -3), w, None), True),
+        (lambda x, w: per_chunk([x[:, :, :-1].contiguous(), x[:, :, -1:]], None, None), True),
+        (lambda x, w: per_chunk(x.split(2, 2)[::-1], w, w), False),
+        (lambda x, w: per_chunk(x.split(1, 2)[:2], w, w), False),
+        (lambda x, w: per_chunk([x[:, :, :2], x[:, :, 1:2]], w, w), False),
+        (lambda x, w: per_chunk([x[:, :, :2], (-x)[:, :, 2:]], w, w), False),
+        (lambda x, w: per_chunk(x.split(2, 3), w, w), False),
+        (lambda x, w: F.silu(torch.cat([gn(x[:, :, :2], w), gn(x[:, :, 2:], None, w)], 2)), False),
+        (lambda x, w: F.silu(torch.cat([gn(x[:, :, :2], w), gn(x[:, :, 2:], w, groups=2)], 2)), False),
+    ],
+)
+def test_only_all_chunks_in_order_with_one_norm_are_joined(fn, joined, fake_gpu):
+    text = rewritten(fn, image(2, C, 3, 4, 5), vector(), fake_gpu=fake_gpu).text
+    assert ("chunks=" in text, " = silu(" in text) == (joined, not joined)
 
 
 def test_another_activation_stays_behind_the_group_norm():

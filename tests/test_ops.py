@@ -37,6 +37,7 @@ def test_opcheck_of_restride(dtype, device):
         (lambda: {"x": image(2, 8, 4, 4, dtype=torch.float64)}, "not torch.float64"),
         (lambda: {"x": torch.randn(8)}, "a sample and a channel axis"),
         (lambda: {"operands": [image(8, 3), image(1, 1)]}, "does not broadcast"),
+        (lambda: {"chunks": [1, 2]}, "add up to"),
         (lambda: {"after": "x * z"}, "cannot use 'z'"),
         (lambda: {"after": "__import__('os')"}, "cannot use"),
         (lambda: {"before": "x +"}, "not a formula"),
@@ -115,3 +116,9 @@ def test_the_direct_function_keeps_gradients_and_compiles(device):
     with torch.no_grad():
         compiled = torch.compile(apply_group_norm_silu, backend="eager", fullgraph=True)
         torch.testing.assert_close(compiled(x, norm, silu), apply_group_norm_silu(x, norm, silu))
+
+
+@pytest.mark.gpu
+def test_the_direct_function_keeps_eagers_dtype_under_autocast():
+    with torch.device("cuda"), torch.no_grad(), torch.autocast("cuda", BF16):
+        assert apply_group_norm_silu(image(2, 24, 3, 5), module(BF16), nn.SiLU()).dtype == F32

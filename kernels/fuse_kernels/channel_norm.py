@@ -20,15 +20,18 @@ WIDEST_RESIDENT = 16384
 
 @dataclass
 class ChannelNorm(ImageOp):
-    """In `centre`, `s` sums x over the channels. In `after`, it sums `square` of the centred x."""
+    """In `centre` and `square`, `s` sums x over the channels. `after` goes on from `centre`; its `s` sums `square`."""
 
     variables: ClassVar[str] = "xsn"
 
     centre: str = ""  # for a LayerNorm, x - s / n
-    square: str = "x * x"
+    square: str = "x * x"  # for a LayerNorm, x - s / n; x * x
 
     def unsupported(self) -> str | None:
-        self.program(self.centre, self.variables), self.program(self.square)  # raise if they are no formulas
+        (
+            self.program(self.centre, self.variables),
+            self.program(self.square, self.variables),
+        )  # raise if they are no formulas
         return super().unsupported()
 
     def core(self, total: Tensor) -> Tensor:
@@ -36,8 +39,7 @@ class ChannelNorm(ImageOp):
             program = self.program(text, self.variables)
             return formula.evaluate(program, x, self.operands, terms.sum(1, keepdim=True), x.shape[1])
 
-        x = given_sum(self.centre, total, total)
-        return given_sum(self.after, x, formula.evaluate(self.program(self.square), x, self.operands))
+        return given_sum(self.after, given_sum(self.centre, total, total), given_sum(self.square, total, total))
 
     def plan_core(self, plan: Plan, ends: Ends, multiprocessors: int) -> None:
         samples, channels = self.x.shape[:2]
@@ -48,7 +50,7 @@ class ChannelNorm(ImageOp):
             samples * blocks,
             warps,
             *(ends.source, ends.sink, constant(channels), ends.positions, blocks, ends.before),
-            *(self.program(self.centre, self.variables), self.program(self.square)),
+            *(self.program(self.centre, self.variables), self.program(self.square, self.variables)),
             *(ends.after(self.after, self.variables), bc, bp, index_type(ends.positions)),
             writes=[ends.total, *ends.written],
         )
@@ -110,7 +112,7 @@ def _channel_norm(
     s, centred, terms = tl.sum(terms, 0, keep_dims=True), (), tl.zeros((BC, BP), tl.float32)
     for i in tl.static_range(len(chunks)):
         centred += (evaluate(CENTRE, chunks[i], source[1], tiles[i], s, CHANNELS),)
-        terms += tl.where(tiles[i][3], evaluate(SQUARE, centred[i], source[1], tiles[i]), 0.0)
+        terms += tl.where(tiles[i][3], evaluate(SQUARE, chunks[i], source[1], tiles[i], s, CHANNELS), 0.0)
     s = tl.sum(terms, 0, keep_dims=True)
     for i in tl.static_range(len(chunks)):
         emit(sink, tiles[i], evaluate(AFTER, centred[i], source[1], tiles[i], s, CHANNELS))
@@ -134,15 +136,13 @@ def _channel_norm_reloading(
     """For any number of channels, at the price of reading them once for each sum and once more."""
     sample, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     terms = tl.zeros((BC, BP), tl.float32)
-    if len(CENTRE) > 0:
-        for first in range(0, channels, BC):
-            tile = tile_at(sample, first, channels, block, positions, BC, BP, WIDE)
-            terms += tl.where(tile[3], gather(source, tile, BEFORE), 0.0)
+    for first in range(0, channels, BC):  # the compiler drops this loop if no formula uses the sum
+        tile = tile_at(sample, first, channels, block, positions, BC, BP, WIDE)
+        terms += tl.where(tile[3], gather(source, tile, BEFORE), 0.0)
     s, terms = tl.sum(terms, 0, keep_dims=True), tl.zeros((BC, BP), tl.float32)
     for first in range(0, channels, BC):
         tile = tile_at(sample, first, channels, block, positions, BC, BP, WIDE)
-        x = evaluate(CENTRE, gather(source, tile, BEFORE), source[1], tile, s, channels)
-        terms += tl.where(tile[3], evaluate(SQUARE, x, source[1], tile), 0.0)
+        terms += tl.where(tile[3], evaluate(SQUARE, gather(source, tile, BEFORE), source[1], tile, s, channels), 0.0)
     squares = tl.sum(terms, 0, keep_dims=True)
     for first in range(0, channels, BC):
         tile = tile_at(sample, first, channels, block, positions, BC, BP, WIDE)

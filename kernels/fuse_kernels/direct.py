@@ -38,5 +38,6 @@ def _fusable(x: Tensor, norm: nn.GroupNorm, activation: object) -> bool:
             for p in (norm.weight, norm.bias)
         )
         and x.is_cuda
+        and (x.dtype == torch.float32 or not torch.is_autocast_enabled("cuda"))  # under which eager gives fp32
         and (torch.compiler.is_compiling() or not hardware.unsupported(x.device))
     )

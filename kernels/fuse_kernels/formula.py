@@ -27,6 +27,7 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "mul": operator.mul,
     "div": operator.truediv,
     "max": torch.maximum,
+    "min": torch.minimum,
     "neg": operator.neg,
     "exp": torch.exp,
     "sqrt": torch.sqrt,
@@ -36,7 +37,7 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "bf16": lambda x: x.bfloat16().float(),
     "fp16": lambda x: x.half().float(),
 }
-TAKE_TWO = {*BINARY.values(), "max"}
+TAKE_TWO = {*BINARY.values(), "max", "min"}
 
 # Each instruction appends one value to a list that starts as the VARIABLES. It is (number, value, 0),
 # (operand, index, 0) or (function, i, j) with the places of its arguments in that list. Triton's tuples cannot hold

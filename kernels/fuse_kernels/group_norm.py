@@ -6,8 +6,9 @@
 """
 
 import dataclasses
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import triton
@@ -31,20 +32,33 @@ class GroupNorm(ImageOp):
 
     groups: int = 1
     eps: float = 1e-5
+    chunks: list[int] = field(default_factory=list)  # runs of frames (axis 2), each with statistics of its own
 
     def unsupported(self) -> str | None:
         if self.x.ndim > 1 and (self.groups < 1 or hint(self.x.shape[1]) % self.groups):
             return f"{self.x.shape[1]} channels do not divide into {self.groups} groups"
+        if self.chunks and (self.x.ndim < 3 or min(self.chunks) < 1 or sum(self.chunks) != hint(self.x.shape[2])):
+            return "chunks must be positive, and add up to the size of axis 2"
         return super().unsupported() if math.isfinite(self.eps) else f"eps is {self.eps}"
 
     def core(self, total: Tensor) -> Tensor:
-        if total.numel():
-            grouped = total.reshape(total.shape[0], self.groups, -1)
+        def normalised(x: Tensor) -> Tensor:
+            grouped = x.reshape(x.shape[0], self.groups, -1)
             variance, mean = torch.var_mean(grouped, 2, correction=0, keepdim=True)
-            total = ((grouped - mean) * torch.rsqrt(variance + self.eps)).view(total.shape)
+            return ((grouped - mean) * torch.rsqrt(variance + self.eps)).view(x.shape)
+
+        if total.numel():
+            total = (
+                torch.cat(list(map(normalised, total.split(self.chunks, 2))), 2) if self.chunks else normalised(total)
+            )
         return formula.evaluate(self.program(self.after), total, self.operands)
 
     def plan_core(self, plan: Plan, ends: Ends, multiprocessors: int) -> None:
+        runs = zip(itertools.accumulate(self.chunks, initial=0), self.chunks, strict=False)
+        for chunk in [ends.only(first, count) for first, count in runs] or [ends]:
+            self._plan_chunk(plan, chunk, multiprocessors)
+
+    def _plan_chunk(self, plan: Plan, ends: Ends, multiprocessors: int) -> None:
         x, tiling = self.x, choose_tiling(ends, self.groups, multiprocessors)
         samples, channels = x.shape[:2]
         width, parts, wide = channels // self.groups, tiling.parts, index_type(ends.positions)

@@ -3,7 +3,7 @@
 import abc
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -17,7 +17,7 @@ from .op import FLOATS, Op
 from .plan import Plan
 from .sizes import Size, broadcasts_to, cdiv, dense_strides, hint, power_of_two, same, spans
 from .steps import evaluate
-from .tiles import channel_block, constant, index_type, load_whole, store, tile_at, view
+from .tiles import channel_block, constant, from_position, index_type, load_whole, store, tile_at, view
 
 
 @dataclass
@@ -180,19 +180,30 @@ class Ends:
     total: Tensor | None  # receives before(x)
     sink: tuple[Any, ...]  # for `emit`: the window, the offset of each copy in it, and the tail with its first position
     written: list[Tensor]  # the tensors behind the sink
+    frames: tuple[int, int] | None = None  # the first and the count, if the kernel is to see only those
 
     def after(self, text: str, variables: str = "x") -> Program:
         return formula.for_store(formula.parse(text, len(self.operands), variables), self.written[0].dtype)
 
     @property
     def positions(self) -> Size:
-        return math.prod(self.x.shape[2:])
+        return self.frames[1] * math.prod(self.x.shape[3:]) if self.frames else math.prod(self.x.shape[2:])
+
+    def only(self, first: int, count: int) -> "Ends":
+        """The ends of a run of frames."""
+        (window, copies, tail), skipped = self.sink, first * math.prod(self.x.shape[3:])
+        tail = tail and (from_position(tail[0], skipped), tail[1] - skipped)
+        return replace(self, sink=(from_position(window, skipped), copies, tail), frames=(first, count))
 
     @property
     def source(self) -> tuple[Any, ...]:
         """For `gather` and `keep`."""
-        x, *operands = (view(tensor, self.x.shape) for tensor in (self.x, *self.operands))
-        return x, tuple(operands), () if self.total is None else view(self.total, self.x.shape)
+        skipped = self.frames[0] * math.prod(self.x.shape[3:]) if self.frames else 0
+
+        def seen(tensor: Tensor) -> tuple[Any, ...]:
+            return from_position(view(tensor, self.x.shape), skipped)
+
+        return seen(self.x), tuple(map(seen, self.operands)), () if self.total is None else seen(self.total)
 
     def whole_operands(self) -> list[Tensor]:
         return [t for t in self.operands if spans(t.shape, self.x.shape)]

@@ -55,6 +55,8 @@ def _function(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
         x = x * (1.0 / y) if y.numel < x.numel else x / y
     elif NAMES[CODE] == "max":
         x = tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+    elif NAMES[CODE] == "min":
+        x = tl.minimum(x, y, propagate_nan=tl.PropagateNan.ALL)
     elif NAMES[CODE] == "neg":
         x = -x
     elif NAMES[CODE] == "exp":

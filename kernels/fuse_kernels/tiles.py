@@ -39,6 +39,14 @@ def view(tensor: Tensor, shape: Sequence[Size], start: Size = 0, strides: Sequen
     return tensor, start, sample, channel, tuple(axes)
 
 
+def from_position(whole: View, first: Size) -> View:
+    """The view from a later position on, which must be the first of a frame."""
+    tensor, start, sample, channel, axes = whole
+    for inner, stride, *size in axes:
+        start += (first // inner % size[0] if size else first // inner) * stride
+    return tensor, start, sample, channel, axes
+
+
 def channel_block(channels: Size, largest: int) -> int:
     """A power of two that wastes few lanes on that many channels, and still fills a 64-byte segment."""
     return min(power_of_two(channels), max(hint(channels) & -hint(channels), 32), largest)

@@ -23,6 +23,8 @@ class Upsample(ImageOp):
     def unsupported(self) -> str | None:
         if self.repeats and (len(self.repeats) != self.x.ndim - 2 or min(self.repeats) < 1):
             return "repeats needs one positive factor for each position axis"
+        if self.tail_order:
+            return "an upsampling returns no tail"
         if math.prod(self.repeats) > MOST_COPIES:
             return f"a value can be repeated at most {MOST_COPIES} times"
         return super().unsupported()

@@ -67,6 +67,8 @@ SPELLINGS: dict[Any, Callable[..., Call | None]] = {
     aten.reciprocal.default: lambda input: call("div", 1, input),
     aten.pow.Tensor_Scalar: _power,
     aten.clamp_min.default: lambda input, min: call("max", input, min),
+    aten.clamp_max.default: lambda input, max: call("min", input, max),
+    aten.minimum.default: lambda input, other: call("min", input, other),
     aten.maximum.default: lambda input, other: call("max", input, other),
     **{
         getattr(aten, name).default: lambda input, name=name: call(name, input)

@@ -3,6 +3,7 @@
 from torch.fx import Node
 
 from .chains import Chain, extended, to_silu
+from .chunked_norms import joined
 from .norms import operator_norm
 from .sites import Site, is_shared, with_neighbours
 from .written_norms import written_norm
@@ -13,6 +14,7 @@ def site_at(node: Node) -> Site | None:
     norm = operator_norm(node) or written_norm(node)
     if norm is None:
         return None
+    norm = joined(norm) or norm
     start = Chain(norm.result, norm.moves, (norm.normalise,), frozenset(norm.nodes))
     activated = to_silu(start)
     if norm.groups and (activated is None or (is_shared(activated) and not is_shared(start))):
@@ -21,4 +23,5 @@ def site_at(node: Node) -> Site | None:
         ends = extended(activated, affine=False)
     else:
         return None
-    return Site(node, *with_neighbours(norm.input, norm.moves, *ends), norm=norm)
+    anchors = sorted(part for part in norm.nodes if part.target is node.target) if norm.chunks else [node]
+    return Site(tuple(anchors), *with_neighbours(norm.input, norm.moves, *ends), norm=norm)

@@ -27,7 +27,8 @@ class Norm:
     groups: int | None = None
     eps: float = 0.0  # with `groups`; otherwise it is part of `normalise`
     centre: Expression = X
-    square: Expression = SQUARE
+    square: tuple[Expression, ...] = (SQUARE,)  # statements from the input to the terms of the second sum
+    chunks: tuple[int, ...] = ()  # with `groups`: runs of frames, each with statistics of its own
 
 
 def _affine(expression: Expression, weight: Any, bias: Any, view: Callable[[Node], Operand]) -> Expression:
@@ -60,7 +61,9 @@ def _last_axes_norm(node: Node) -> Norm | None:
     unit = call("mul", X, call("rsqrt", call("add", MEAN, eps)))
     normalise = _affine(unit, given["weight"], given.get("bias"), lambda parameter: operand(parameter, shape, moves))
     centre = CENTRED if node.target is aten.native_layer_norm.default else X
-    return Norm(source(node), result, {node, result}, moves, rounded(normalise, result), centre=centre)
+    return Norm(
+        source(node), result, {node, result}, moves, rounded(normalise, result), centre=centre, square=(centre, SQUARE)
+    )
 
 
 def operator_norm(node: Node) -> Norm | None:

@@ -16,7 +16,7 @@ from .views import Moves
 
 @dataclass(frozen=True)
 class Site:
-    anchor: Node  # its line in the model is the site's
+    anchors: tuple[Node, ...]  # the core's operators; each is an entry of the report, with its line in the model
     total: Sum
     chain: Chain
     placement: Placement | None
@@ -55,13 +55,18 @@ def _operands(expressions: Iterable[Expression]) -> list[Operand]:
     return [leaf for expression in expressions for leaf in leaves(expression) if isinstance(leaf, Operand)]
 
 
-def with_neighbours(input: Node, moves: Moves, chain: Chain, viewed: Chain) -> tuple[Sum, Chain, Placement | None]:
+def with_neighbours(
+    input: Node, moves: Moves, chain: Chain, viewed: Chain, tails: bool = True
+) -> tuple[Sum, Chain, Placement | None]:
     """What can be absorbed around a core from `input` to `chain.end`, of which `viewed.end` is the last view.
 
-    A neighbour is left out if one of the op's operands would have to wait for one of its results.
+    A neighbour is left out if one of the op's operands would have to wait for one of its results. `tails` says
+    whether the op can return a result a second time, for other readers than its placement.
     """
     inputs = [operand.node for operand in _operands(chain.statements)]
     placement = None if viewed.moves else placement_after(viewed.end)
+    if placement and placement.tails and not tails:
+        placement = None
     if placement:
         history = [placement.history] if placement.history else []
         if can_wait([chain.end], inputs + history, placement.end):

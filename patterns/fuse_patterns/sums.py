@@ -8,7 +8,7 @@ from torch.fx import Node
 from fuse_kernels.op import FLOATS
 from fuse_kernels.sizes import spans
 
-from .expressions import Expression, Operand, X, arithmetic, bind, call, function_of, operand, rounded
+from .expressions import Expression, Operand, X, arithmetic, bind, call, function_of, operand, rounded, unrounded
 from .nodes import aten, is_cast, is_fusible, is_identity, is_widening, readers, source, users, value
 from .views import Move, Moves, carry, keeps_channels, move_of, simplified
 
@@ -40,10 +40,9 @@ def _is_step(node: Node) -> bool:
     step = arithmetic(node)
     if step is None or any(value(n).dtype not in FLOATS for n in node.all_input_nodes):
         return False
-    by_number = (
-        function_of(step) in ("mul", "div") and len(node.all_input_nodes) == 1 and node.args[1] is not node.args[0]
-    )
-    return is_cast(node) or function_of(step) in ("add", "sub") or (by_number and isinstance(node.args[0], Node))
+    numbers = [isinstance(arg, float) for arg in getattr(unrounded(step), "args", ())]
+    by_number = (function_of(step), numbers) in [("mul", [False, True]), ("mul", [True, False]), ("div", [False, True])]
+    return is_cast(node) or function_of(step) in ("add", "sub") or by_number
 
 
 def _looked_through(node: Node, moves: Moves) -> tuple[Node, Moves, list[Node]]:

@@ -72,4 +72,4 @@ def site_at(node: Node) -> Site | None:
     if None in repeats:
         return None
     ends = extended(Chain(node, (), (), frozenset({node})), affine=False)
-    return Site(node, *with_neighbours(source(node), (), *ends), repeats=tuple(filter(None, repeats)))
+    return Site((node,), *with_neighbours(source(node), (), *ends, tails=False), repeats=tuple(filter(None, repeats)))

@@ -116,8 +116,9 @@ def carry(shape: Sequence[Size], full: Sequence[Size], moves: Moves) -> Moves:
                 reshaped += [1] * len(move.shape[new]) if broadcast else move.shape[new]
             carried += [Move("expand", now, tuple(expanded)), Move("reshape", tuple(expanded), tuple(reshaped))]
         now = carried[-1].shape
-    if sum(not same(size, 1) for size in now) <= 1 and same(math.prod(now), math.prod(shape)):
-        return simplified([Move("reshape", tuple(shape), now)])  # a vector keeps its order
+    always_a_vector = all(sum(not same(size, 1) for size in move.shape) <= 1 for move in simplified(carried))
+    if always_a_vector and same(math.prod(now), math.prod(shape)):
+        return simplified([Move("reshape", tuple(shape), now)])
     return simplified(carried)
 
 

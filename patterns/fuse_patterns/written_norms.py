@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from fuse_kernels.sizes import same_shape
+from fuse_kernels.sizes import broadcasts_to, same_shape
 
 from .expressions import (
     COUNT,
@@ -50,7 +50,7 @@ class Derived:
 class Moment:
     x: Node
     total: Derived  # of SUM, the sum of the squares
-    centre: Expression | None  # None: a variance operator, which centres without rounding
+    centre: Expression
     square: Expression = SQUARE
 
 
@@ -119,7 +119,7 @@ def _moment(node: Node, axes: list[int]) -> Moment | None:
             return None
         count = COUNT if correction == 0 else call("sub", COUNT, 1 if correction is None else correction)
         variance = Derived(result, rounded(call("div", SUM, count), result), frozenset({node, result}))
-        return Moment(same_values(source(node)), variance, None)
+        return Moment(same_values(source(node)), variance, CENTRED)
     product = same_values(source(node))
     if not (factors := product.all_input_nodes) or len(set(map(same_values, factors))) != 1:
         return None
@@ -154,13 +154,33 @@ def _scaling(moment: Moment, statistic: Derived, result: Node, axes: list[int]) 
         return None
     moves = channels_second(shape, axes)
     for origin, weighted in _numerators(others[0], axes):
-        # With a variance operator both sums share one centring, so the model's own must not round either.
-        if origin.node is moment.x and origin.expression == (CENTRED if moment.centre is None else moment.centre):
+        if origin.node is moment.x and (origin.expression == X) == (moment.centre == X):  # both centred, or neither
             scaled = substitute(weighted, lambda leaf: operand(leaf, shape, moves) if isinstance(leaf, Node) else leaf)
             normalise = bind(step, {statistic.node: statistic.expression, others[0]: scaled})
             nodes = {result, *statistic.nodes, *origin.nodes}
-            return Norm(moment.x, result, nodes, moves, normalise, centre=origin.expression, square=moment.square)
+            return Norm(
+                moment.x,
+                result,
+                nodes,
+                moves,
+                normalise,
+                centre=origin.expression,
+                square=(moment.centre, moment.square),
+            )
     return None
+
+
+def _weighted(statistic: Derived, x: Node, axes: list[int]) -> Iterator[Derived]:
+    """The products of a statistic and a weight: `x * (w * rsqrt(...))` multiplies those first."""
+    shape = value(x).shape
+    for user in users(statistic.node):
+        step, weights = arithmetic(user), [node for node in user.all_input_nodes if node is not statistic.node]
+        if step and function_of(step) == "mul" and len(weights) == 1 and broadcasts_to(value(user).shape, shape):
+            known = {
+                statistic.node: statistic.expression,
+                weights[0]: operand(weights[0], shape, channels_second(shape, axes)),
+            }
+            yield Derived(user, bind(step, known), statistic.nodes | {user})
 
 
 def written_norm(node: Node) -> Norm | None:
@@ -170,7 +190,8 @@ def written_norm(node: Node) -> Norm | None:
     if moment is None:
         return None
     for statistic in _functions_of(moment.total, moment.x, axes):
-        for result in users(statistic.node):
-            if norm := _scaling(moment, statistic, result, axes):
-                return norm
+        for factor in (statistic, *_weighted(statistic, moment.x, axes)):
+            for result in users(factor.node):
+                if norm := _scaling(moment, factor, result, axes):
+                    return norm
     return None

@@ -13,7 +13,7 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 LAST4, LAST5, FIRST5 = channels_last(4), channels_last(5), [0, 1, 2, 3, 4]
 AFFINE_SILU = "bf16(x * a + b); bf16(silu(x))"
 L2_SILU = "bf16(x / max(sqrt(s), 1e-12)); bf16(x * 9.75); bf16(x * a); bf16(silu(x))"
-LAYER_NORM = {"centre": "x - s / n", "after": "x * rsqrt(s / n + 1e-05) * a + b; silu(x)"}
+LAYER_NORM = {"centre": "x - s / n", "square": "x - s / n; x * x", "after": "x * rsqrt(s / n + 1e-05) * a + b; silu(x)"}
 
 
 def image(*shape, order=None, dtype=BF16):
@@ -82,6 +82,9 @@ GROUP_NORMS = {
     "replicate": lambda: group_norm(
         image(2, 32, 3, 4, 5, order=LAST5), 8, order=LAST5, pad=[2, 0, 1, 1, 1, 1], pad_modes="eee"
     ),
+    "chunks": lambda: with_neighbours(group_norm(image(2, 16, 5, 3, 4, order=LAST5), 4, order=LAST5, chunks=[2, 1, 2])),
+    "chunks_streaming": lambda: streaming(group_norm(image(2, 8, 4, 3, 5), 2, chunks=[3, 1])),
+    "chunks_modulated": lambda: dataclasses.replace(modulated(image(2, 8, 3, 5, 6), (1, 8, 3, 1, 6)), chunks=[1, 2]),
     "streaming": lambda: streaming(group_norm(image(1, 32, 3, 4, 8, order=LAST5), 8)),
 }
 OTHERS = {
@@ -97,6 +100,7 @@ OTHERS = {
     "layer_norm_odd": lambda: layer_norm(image(2, 77, 9, dtype=F32) + 50),
     "layer_norm_rank_2": lambda: layer_norm(image(3, 1100, dtype=F16)),
     "layer_norm_too_wide_for_registers": lambda: layer_norm(image(2, 16500, 2, dtype=F32, order=[0, 2, 1])),
+    "l2_clamped": lambda: ChannelNorm(image(2, 9, 5, 7), [], after="bf16(x / min(max(sqrt(s), 3.5), 4.5))"),
     "upsample": lambda: Upsample(image(2, 40, 3, 5, order=LAST4), [], order=LAST4, repeats=[2, 2]),
     "upsample_sum": lambda: with_neighbours(Upsample(image(2, 8, 3, 5), [], repeats=[3, 2])),
     "upsample_causal": lambda: Upsample(
