@@ -76,7 +76,7 @@ def tiling(ends: Ends, multiprocessors: int) -> tuple[int, int, int]:
     if last:
         bp = max(power_of_two(cdiv(2048 if ends.whole_operands() or bc > 64 else 4096, lanes)), 16 if bc <= 64 else 1)
     else:
-        bp = 64
+        bp = 128 if lanes <= 96 and layouts == {False} and not ends.whole_operands() else 64
     bp = min(bp, power_of_two(ends.positions), max(power_of_two(32768 // lanes + 1) // 2, 1))
     rows = hint(ends.x.shape[0] * ends.positions)
     while bp > (1 if last else 16) and bp * lanes > 512 and rows < 2 * bp * multiprocessors:  # too few programs
