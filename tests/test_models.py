@@ -38,7 +38,9 @@ def test_a_benchmark_model_is_fused_and_gives_eagers_results(name):
         got = torch.compile(work.fn, backend="fuse_pass")(*work.args, **work.kwargs)
     tiny = [site for site in report.sites if "few positions" in site.reason]  # at this size, some latents have only 8
     assert report.fused["norm_act"] + len(tiny) >= EXPECTED[name] > 2 * len(tiny)
-    assert max(errors(got, want)) < 0.08
+    with torch.no_grad():
+        stock = torch.compile(work.fn)(*work.args, **work.kwargs)
+    assert max(errors(got, want)) <= 1.25 * max(errors(stock, want))  # as for the full sizes
     for a, b in zip(*(filter(torch.is_tensor, tree_leaves(result)) for result in (got, want)), strict=True):
         assert all(size == 1 or i == j for size, i, j in zip(a.shape, a.stride(), b.stride(), strict=True))
 
