@@ -5,22 +5,24 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from benchmarks.models import BF16, Workload, randn
 from benchmarks.subgraphs import work
 
+Norm = Callable[[Tensor, Tensor, Tensor], Tensor]
 SHAPES: dict[str, Callable[[bool], Workload]] = {}
 
 
-def group_norm(groups):
+def group_norm(groups: int) -> Norm:
     return lambda x, w, b: F.group_norm(x, groups, w, b)
 
 
-def channel_l2(x, w, b):
+def channel_l2(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
     return F.normalize(x.float(), dim=1).to(x.dtype) * w.view(-1, *[1] * (x.ndim - 2))
 
 
-def channel_layer_norm(x, w, b):
+def channel_layer_norm(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
     return F.layer_norm(x.movedim(1, -1), w.shape, w, b).movedim(-1, 1)
 
 
@@ -34,20 +36,20 @@ AROUND = {
 }
 
 
-def build(norm, around, shape, last, dtype, full):
+def build(norm: Norm, around: str, shape: tuple[int, ...], last: bool, dtype: torch.dtype, full: bool) -> Workload:
     x = randn(*(shape if full else (2, shape[1], *[3] * (len(shape) - 2))), dtype=dtype)
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
 
-    def fn(x, w, b):
+    def fn(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
         y = AROUND[around](norm, x, w, b)
         return y.movedim(1, -1).contiguous() if last else y
 
     return work(fn, x, randn(shape[1], dtype=dtype), randn(shape[1], dtype=dtype))
 
 
-def add(name, norm, *shapes, around="silu", layouts=("first", "last"), dtype=BF16):
+def add(name: str, norm: Norm, *shapes: tuple[int, ...], around: str = "silu", dtype: torch.dtype = BF16) -> None:
     for shape in shapes:
-        for layout in layouts if len(shape) > 2 else ["first"]:
+        for layout in ["first", "last"] if len(shape) > 2 else ["first"]:
             label = "_".join([name, around, "x".join(map(str, shape)), layout])
             SHAPES[label] = partial(build, norm, around, shape, layout == "last", dtype)
 

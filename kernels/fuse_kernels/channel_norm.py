@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import formula
-from .image import Ends, ImageOp, emit, gather, keep
+from .ends import Ends, emit, gather, keep
+from .image import ImageOp
 from .op import declare
 from .plan import Plan
 from .sizes import Size, cdiv, hint, power_of_two

@@ -16,8 +16,10 @@ import triton.language as tl
 from torch import Tensor
 
 from . import formula
+from .elementwise import plan_map
+from .ends import Ends, emit, gather
 from .group_tiling import choose_tiling, overlaps
-from .image import Ends, ImageOp, emit, gather, plan_map
+from .image import ImageOp
 from .moments import accumulate, combine, groups_of, load_partials, locate, store_partials
 from .op import declare
 from .plan import Plan

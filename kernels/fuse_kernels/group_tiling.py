@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from .image import Ends
+from .ends import Ends
 from .sizes import Size, cdiv, hint, power_of_two
 from .tiles import channel_block
 

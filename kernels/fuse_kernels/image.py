@@ -3,21 +3,20 @@
 import abc
 import itertools
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from . import formula, padding
+from .elementwise import plan_map
+from .ends import Ends
 from .formula import Program
 from .op import FLOATS, Op
 from .plan import Plan
-from .sizes import Size, broadcasts_to, cdiv, dense_strides, hint, power_of_two, same, spans
-from .steps import evaluate
-from .tiles import channel_block, constant, from_position, index_type, load_whole, store, tile_at, view
+from .sizes import Size, broadcasts_to, dense_strides, hint, same, spans
+from .tiles import view
 
 
 @dataclass
@@ -48,7 +47,7 @@ class ImageOp(Op):
         """The reference from the fp32 sum to the fp32 result of `after`."""
 
     @abc.abstractmethod
-    def plan_core(self, plan: Plan, ends: "Ends", multiprocessors: int) -> None:
+    def plan_core(self, plan: Plan, ends: Ends, multiprocessors: int) -> None:
         """Add the launches that read `ends.source` and fill `ends.total` and `ends.sink`."""
 
     def factors(self) -> list[int]:
@@ -168,117 +167,3 @@ class ImageOp(Op):
 
 def _but_frames(shape: Any) -> list[Size]:
     return [*shape[:2], *shape[3:]]
-
-
-@dataclass(frozen=True)
-class Ends:
-    """Where a kernel's tiles come from and where they go."""
-
-    x: Tensor
-    operands: list[Tensor]
-    before: Program
-    total: Tensor | None  # receives before(x)
-    sink: tuple[Any, ...]  # for `emit`: the window, the offset of each copy in it, and the tail with its first position
-    written: list[Tensor]  # the tensors behind the sink
-    frames: tuple[int, int] | None = None  # the first and the count, if the kernel is to see only those
-
-    def after(self, text: str, variables: str = "x") -> Program:
-        return formula.for_store(formula.parse(text, len(self.operands), variables), self.written[0].dtype)
-
-    @property
-    def positions(self) -> Size:
-        return self.frames[1] * math.prod(self.x.shape[3:]) if self.frames else math.prod(self.x.shape[2:])
-
-    def only(self, first: int, count: int) -> "Ends":
-        """The ends of a run of frames."""
-        (window, copies, tail), skipped = self.sink, first * math.prod(self.x.shape[3:])
-        tail = tail and (from_position(tail[0], skipped), tail[1] - skipped)
-        return replace(self, sink=(from_position(window, skipped), copies, tail), frames=(first, count))
-
-    @property
-    def source(self) -> tuple[Any, ...]:
-        """For `gather` and `keep`."""
-        skipped = self.frames[0] * math.prod(self.x.shape[3:]) if self.frames else 0
-
-        def seen(tensor: Tensor) -> tuple[Any, ...]:
-            return from_position(view(tensor, self.x.shape), skipped)
-
-        return seen(self.x), tuple(map(seen, self.operands)), () if self.total is None else seen(self.total)
-
-    def whole_operands(self) -> list[Tensor]:
-        return [t for t in self.operands if spans(t.shape, self.x.shape)]
-
-    def channels_innermost(self) -> set[bool]:
-        """For the tensors as large as x: which of the two layouts occur. Both mean a transposition."""
-        if hint(self.positions) == 1:
-            return {True}
-        tensors = [self.x, *self.whole_operands(), *self.written] + ([] if self.total is None else [self.total])
-        return {hint(t.stride(1)) == 1 and hint(t.shape[1]) > 1 for t in tensors}
-
-
-@triton.jit
-def gather(source: tl.tuple, tile: tl.tuple, BEFORE: tl.constexpr) -> tl.tensor:
-    """A tile of the sum."""
-    return evaluate(BEFORE, load_whole(source[0], tile), source[1], tile)
-
-
-@triton.jit
-def keep(source: tl.tuple, tile: tl.tuple, total: tl.tensor) -> tl.tensor:
-    """Store a tile of the sum, if the sum is a result."""
-    if len(source[2]) > 0:
-        store(source[2], tile, total)
-    return total
-
-
-@triton.jit
-def emit(sink: tl.tuple, tile: tl.tuple, value: tl.tensor) -> None:
-    for i in tl.static_range(len(sink[1])):
-        store(sink[0], tile, value, sink[1][i])
-    if len(sink[2]) > 0:
-        store(sink[2][0], (tile[0], tile[1], tile[2], tile[3], tile[4] & (tile[2] >= sink[2][1])), value)
-
-
-def map_tiling(ends: Ends) -> tuple[int, int, int]:
-    """Channels, positions and warps of a program."""
-    layouts, channels, positions = ends.channels_innermost(), ends.x.shape[1], power_of_two(ends.positions)
-    elements = 4096 if len(ends.sink[1]) == 1 else 1024
-    if layouts == {False}:
-        bp = min(positions, elements)
-        return min(elements // bp, power_of_two(channels)), bp, 4
-    bc = channel_block(channels, max(128, elements // positions) if layouts == {True} else 64)
-    return bc, min(positions, max(elements // bc, 1)), 4
-
-
-def plan_map(plan: Plan, ends: Ends, after: str = "") -> None:
-    """One elementwise launch from source to sink."""
-    if same(ends.x.numel(), 0):
-        return
-    (samples, channels), (bc, bp, warps) = ends.x.shape[:2], map_tiling(ends)
-    blocks = cdiv(ends.positions, bp)
-    plan.launch(
-        _map,
-        samples * blocks * cdiv(channels, bc),
-        warps,
-        *(ends.source, ends.sink, constant(channels), ends.positions, blocks),
-        *(ends.before, ends.after(after), bc, bp, index_type(ends.positions)),
-        writes=[ends.total, *ends.written],
-    )
-
-
-@triton.jit
-def _map(
-    source: tl.tuple,
-    sink: tl.tuple,
-    channels: tl.tensor,
-    positions: tl.tensor,
-    blocks: tl.tensor,
-    BEFORE: tl.constexpr,
-    AFTER: tl.constexpr,
-    BC: tl.constexpr,
-    BP: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> None:
-    columns = (channels + BC - 1) // BC
-    column, block = tl.program_id(0) % columns, tl.program_id(0) // columns
-    tile = tile_at(block // blocks, column * BC, channels, block % blocks, positions, BC, BP, WIDE)
-    emit(sink, tile, evaluate(AFTER, keep(source, tile, gather(source, tile, BEFORE)), source[1], tile))

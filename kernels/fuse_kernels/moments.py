@@ -8,7 +8,7 @@ in several columns. `cut` is the tuple (channels, channels a group, channels a c
 import triton
 import triton.language as tl
 
-from .image import gather, keep
+from .ends import gather, keep
 from .tiles import tile_at
 
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from . import formula
-from .image import Ends, ImageOp, plan_map
+from .elementwise import plan_map
+from .ends import Ends
+from .image import ImageOp
 from .op import declare
 from .plan import Plan
 
