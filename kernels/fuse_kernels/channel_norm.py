@@ -29,10 +29,8 @@ class ChannelNorm(ImageOp):
     square: str = "x * x"  # for a LayerNorm, x - s / n; x * x
 
     def unsupported(self) -> str | None:
-        (
-            self.program(self.centre, self.variables),
-            self.program(self.square, self.variables),
-        )  # raise if they are no formulas
+        for text in (self.centre, self.square):
+            self.program(text, self.variables)  # raises if it is no formula
         return super().unsupported()
 
     def core(self, total: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from .ends import Ends, emit, gather, keep
 from .plan import Plan
 from .sizes import cdiv, power_of_two, same
 from .steps import evaluate
-from .tiles import channel_block, constant, index_type, tile_at
+from .tiles import channel_block, constant, index_type, own_tile
 
 
 def map_tiling(ends: Ends) -> tuple[int, int, int]:
@@ -50,7 +50,5 @@ def _map(
     BP: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    columns = (channels + BC - 1) // BC
-    column, block = tl.program_id(0) % columns, tl.program_id(0) // columns
-    tile = tile_at(block // blocks, column * BC, channels, block % blocks, positions, BC, BP, WIDE)
+    tile = own_tile(channels, positions, blocks, BC, BP, WIDE)
     emit(sink, tile, evaluate(AFTER, keep(source, tile, gather(source, tile, BEFORE)), source[1], tile))

@@ -79,7 +79,8 @@ class ImageOp(Op):
             return "history must have the result's dtype, and its shape except along axis 2"
         if self.tail and not (x.ndim > 2 and self.tail > 0):
             return "tail must be a positive number of frames"
-        self.program(self.before), self.program(self.after, self.variables)  # raise if they are no formulas
+        self.program(self.before)  # raises if it is no formula
+        self.program(self.after, self.variables)
         return self._unsupported_pad() if self.pad or self.pad_modes else None
 
     def _unsupported_pad(self) -> str | None:

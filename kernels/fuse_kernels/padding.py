@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .plan import Plan
 from .sizes import Size, cdiv, power_of_two, same
-from .tiles import channel_block, constant, index_type, tile_at
+from .tiles import channel_block, constant, index_type, own_tile
 
 MODES = {"z": "constant", "e": "replicate", "r": "reflect"}  # zeros, the edge, a reflection
 
@@ -82,11 +82,7 @@ def _fill_border(
     BP: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    columns = (channels + BC - 1) // BC
-    column, block = tl.program_id(0) % columns, tl.program_id(0) // columns
-    sample, channel, index, channel_inside, inside = tile_at(
-        block // blocks, column * BC, channels, block % blocks, border, BC, BP, WIDE
-    )
+    sample, channel, index, channel_inside, inside = own_tile(channels, border, blocks, BC, BP, WIDE)
     coordinates = _border_coordinates(index, axes)
     target, source, copied = tl.zeros((1, BP), tl.int64), tl.zeros((1, BP), tl.int64), inside
     for i in tl.static_range(len(axes)):

@@ -80,6 +80,16 @@ def tile_at(
 
 
 @triton.jit
+def own_tile(
+    channels: tl.tensor, positions: tl.tensor, blocks: tl.tensor, BC: tl.constexpr, BP: tl.constexpr, WIDE: tl.constexpr
+) -> tl.tuple:
+    """This program's tile, in a launch with one program for each sample, block and column."""
+    columns = (channels + BC - 1) // BC
+    column, block = tl.program_id(0) % columns, tl.program_id(0) // columns
+    return tile_at(block // blocks, column * BC, channels, block % blocks, positions, BC, BP, WIDE)
+
+
+@triton.jit
 def _address(view: tl.tuple, tile: tl.tuple) -> tl.tuple:
     """Pointers and their mask, no larger than the view needs. Offsets are 64-bit."""
     sample, channel, position, channel_inside, position_inside = tile
