@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from fuse_kernels.op import Op
 from fuse_kernels.restride import restride
-from fuse_kernels.sizes import dense_strides, dimension_order, same, spans
+from fuse_kernels.sizes import dimension_order, is_dense, spans
 from fuse_patterns.nodes import aten, dependents, escapes, is_tensor, is_view, value
 from fuse_patterns.views import Move
 
@@ -32,14 +32,6 @@ def after_moves(tensor: torch.Tensor, moves: Iterable[Move]) -> torch.Tensor:
     return tensor
 
 
-def has_order(tensor: torch.Tensor, order: Sequence[int]) -> bool:
-    return same_layout(tensor, dense_strides(tensor.shape, order))
-
-
-def same_layout(tensor: torch.Tensor, strides: Sequence[Any]) -> bool:
-    return all(same(size, 1) or same(a, b) for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True))
-
-
 class Editor:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -50,7 +42,7 @@ class Editor:
             node: dimension_order(value(node))
             for node in graph.nodes
             if node.op == "call_function" and is_tensor(node) and not is_view(node) and escapes(node)
-            if has_order(value(node), dimension_order(value(node)))
+            if is_dense(value(node), dimension_order(value(node)))
         }
 
     def call(self, before: Node, target: Any, /, *args: Any, **kwargs: Any) -> Node:
@@ -72,16 +64,29 @@ class Editor:
         node = self.call(before, op.overload, *args, **kwargs)
         return [self.call(before, operator.getitem, node, index) for index in range(len(value(node)))]
 
+    def call_in_place(self, before: Node, op: Op) -> list[Node]:
+        """The new states of the tensors that `op` writes to. The graph stays functional; Inductor drops the copies."""
+        fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}
+        (name,) = op.mutates
+        targets = fields.pop(name)
+        node = self.call(before, internals.functionalised, op.overload, **fields, **internals.mutated(name, targets))
+        return [self.call(before, operator.getitem, node, 1 + index) for index in range(len(targets))]
+
+    def on_device(self, before: Node, scalar: Node, device: torch.device) -> Node:
+        """For a Python number that became a tensor."""
+        zero = self.call(before, aten.full.default, [], 0.0, dtype=torch.float32, device=device)
+        return self.call(before, aten.add.Tensor, zero, scalar)
+
     def restride(self, before: Node, node: Node, order: list[int]) -> Node:
         return self.call(before, restride, node, order)
 
     def moved(self, before: Node, node: Node, moves: Iterable[Move]) -> Node:
         for move in moves:
-            sizes = [self._size(before, size) for size in move.argument]
+            sizes = [self.size(before, size) for size in move.argument]
             node = self.call(before, getattr(aten, move.kind).default, node, sizes)
         return node
 
-    def _size(self, before: Node, size: Any) -> Any:
+    def size(self, before: Node, size: Any) -> Any:
         if not isinstance(size, torch.SymInt):
             return size
         last = before.prev

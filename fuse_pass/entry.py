@@ -4,8 +4,6 @@ An entry takes the tensors and symbolic sizes of one launch and calls the real k
 """
 
 import functools
-import hashlib
-import linecache
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from fuse_kernels.jit import define
 from fuse_kernels.plan import Launch
 
 
@@ -46,15 +45,11 @@ def entry_for(launch: Launch) -> Entry:
     header = f"def fuse_pass{callee}({', '.join(arguments)}):\n"
     # Two stores each: Inductor may fuse an epilogue into a kernel that seems to have only one.
     stores = "".join(f"    tl.store({text(tensor)}, 0.0)\n" for tensor in launch.writes * 2)
-    define = functools.partial(_define, launch.kernel, launch.warps)
-    return Entry(define(f"{header}    {body}\n"), define(header + stores), arguments)
+    configured = functools.partial(_define, launch.kernel, launch.warps)
+    return Entry(configured(f"{header}    {body}\n"), configured(header + stores), arguments)
 
 
 @functools.lru_cache(maxsize=4096)
 def _define(callee: Any, warps: int, source: str) -> Any:
-    filename = f"<fuse_pass entry {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)  # Triton reads it
-    namespace = {"__name__": __name__, "tl": tl, callee.__name__: callee}
-    exec(compile(source, filename, "exec"), namespace)
-    kernel = triton.jit(namespace[f"fuse_pass{callee.__name__}"])
+    kernel = define(f"fuse_pass{callee.__name__}", source, {callee.__name__: callee})
     return triton.autotune([triton.Config({}, num_warps=warps, num_stages=1)], key=[])(kernel)  # one config: no tuning

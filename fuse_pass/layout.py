@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.fx import Graph, Node
 
-from fuse_kernels.sizes import channels_last, dimension_order, same
+from fuse_kernels.sizes import channels_last, dimension_order, has_strides, is_dense, same
 from fuse_patterns.nodes import (
     arguments,
     aten,
@@ -20,7 +20,7 @@ from fuse_patterns.nodes import (
 )
 
 from . import torch_internals as internals
-from .editor import Editor, evaluate, has_order, same_layout
+from .editor import Editor, evaluate
 
 REACH = 10  # nodes between a site and a convolution whose layout it takes
 
@@ -88,7 +88,7 @@ class Layout:
         for node in list(editor.graph.nodes):
             if node in editor.stale and node.op == "call_function":
                 self._refresh(editor, node)
-            if (order := editor.visible.get(node)) is not None and not has_order(value(node), order):
+            if (order := editor.visible.get(node)) is not None and not is_dense(value(node), order):
                 self._pin(editor, node, order)
 
     def _refresh(self, editor: Editor, node: Node) -> None:
@@ -101,7 +101,7 @@ class Layout:
         if old and not node.meta.get("unbacked_bindings") and (is_view(node) or not sees_memory(node)):
             node.meta["val"] = evaluate(node)
             new = [leaf for leaf in internals.tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)]
-            if is_view(node) or not all(same_layout(a, b.stride()) for a, b in zip(old, new, strict=True)):
+            if is_view(node) or not all(has_strides(a, b.stride()) for a, b in zip(old, new, strict=True)):
                 editor.stale.update(node.users)
 
     def _pin(self, editor: Editor, node: Node, order: list[int]) -> None:

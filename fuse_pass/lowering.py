@@ -6,6 +6,7 @@ The plan is made here, where the strides of the inputs are final. No op is left 
 import functools
 from typing import Any
 
+import sympy
 import torch
 
 from fuse_kernels import hardware
@@ -19,7 +20,8 @@ from .entry import entry_for
 def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
     """The op's results, or None to have it called whole."""
     given: Any = kind(*args, **kwargs)  # with Inductor's buffers for tensors
-    device = given.x.get_device()
+    leaves = internals.tree_leaves(given.arguments())
+    device = max((buffer.get_device() for buffer in filter(internals.is_buffer, leaves)), key=lambda d: d.type != "cpu")
     if hardware.unsupported(device):
         return None
     buffers: dict[int, Any] = {}
@@ -28,8 +30,8 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
         if isinstance(argument, list | tuple):
             return list(map(stand_in, argument))
         if not internals.is_buffer(argument):
-            return argument
-        buffer = internals.settled(argument, given.order)
+            return internals.size_of(argument) if isinstance(argument, sympy.Expr) else argument
+        buffer = internals.settled(argument, getattr(given, "order", ()))
         fake = internals.stand_in(buffer)
         buffers[id(fake)] = buffer
         return fake
@@ -46,7 +48,7 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
         entry = entry_for(launch)
         arguments = {name: resolve(argument) for name, argument in entry.arguments.items()}
         internals.launch(entry.kernel, entry.declaration, launch.programs, arguments)
-    return list(map(resolve, plan.outputs))
+    return [] if kind.mutates else list(map(resolve, plan.outputs))
 
 
 @functools.cache

@@ -1,58 +1,133 @@
 """The pass over one graph: recognise each site, decide it, rewrite it; then settle the layouts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 
 from torch.fx import Graph, Node
 
 from fuse_kernels import hardware
-from fuse_patterns import norm_act, upsampling
-from fuse_patterns.nodes import value
+from fuse_patterns import norm_act, qk_norm_rope, residual_stream, upsampling
+from fuse_patterns.nodes import dependents, is_fusible, is_view, value
+from fuse_patterns.row_sites import RowSite
 from fuse_patterns.sites import Site
 
-from . import policy, rewrite
+from . import image_costs, image_rewrite, policy, row_costs, row_rewrite
 from .editor import Editor
 from .layout import Layout
 from .options import LAYOUT, NORM_ACT, Options
 from .policy import Decision
+from .real_tables import RealTables
 from .report import Outcome, Report, SiteReport, source_line
 
-FAMILIES: dict[str, Callable[[Node], Site | None]] = {NORM_ACT: norm_act.site_at}
+Recogniser = Callable[[Node, Collection[Node]], RowSite | None]
 DISABLED = Decision(False, "disabled by fuse_pass.disable")
 
 
 def run(graph: Graph, options: Options, training: bool) -> Report:
     """Sites are taken one at a time, so that each is recognised in the graph that the earlier ones have left."""
+    state = _Pass(graph, options, training)
+    state.image_sites()
+    state.row_sites(qk_norm_rope.site_at)  # larger patterns first
+    state.row_sites(qk_norm_rope.unrotated_site_at)
+    state.claim_disabled_cores()
+    state.row_sites(residual_stream.site_at)
+    state.settle_layouts()
+    return state.report
 
-    def may_change_layout(node: Node) -> bool:
-        allowed = not training and LAYOUT not in options.disable
-        return allowed and (options.force or not hardware.unsupported(value(node).device))
 
-    def attempt(site: Site) -> Decision:
-        if reason := policy.impossible(site):
+class _Pass:
+    def __init__(self, graph: Graph, options: Options, training: bool) -> None:
+        self.graph, self.options, self.training = graph, options, training
+        self.report, self.editor = Report(), Editor(graph)
+        self.layout, self.tables = Layout(graph, self._may_change_layout, training), RealTables(self.editor)
+        self.claimed: set[Node] = set()
+
+    def _unclaimed(self) -> Iterator[Node]:
+        return (node for node in list(self.graph.nodes) if node not in self.editor.erased and node not in self.claimed)
+
+    def _record(self, family: str, source: str, decision: Decision) -> None:
+        outcome: Outcome = "fused" if decision.fuse else "left"
+        self.report.sites.append(SiteReport(family, source, outcome, decision.reason))
+
+    def image_sites(self) -> None:
+        for node in self._unclaimed():
+            if site := norm_act.site_at(node):
+                self.claimed.update(site.anchors, site.chain.nodes)
+                sources = list(map(source_line, site.anchors))
+                decision = DISABLED if NORM_ACT in self.options.disable else self._attempt(site)
+                for source in sources:
+                    self._record(NORM_ACT, source, decision)
+
+    def _attempt(self, site: Site) -> Decision:
+        if reason := image_costs.impossible(site):
             return Decision(False, reason)
-        op = rewrite.op_for(site, layout)
-        decision = policy.decide(site, rewrite.with_fake_tensors(op), options, training)
+        op = image_rewrite.op_for(site, self.layout)
+        fake = image_rewrite.with_fake_tensors(op)
+        if reason := fake.unsupported():
+            return Decision(False, reason)
+        decision = policy.decide(image_costs.costs(site, fake), self.options, self.training)
         if decision.fuse:
-            rewrite.insert(editor, site, op)
+            image_rewrite.insert(self.editor, site, op)
         return decision
 
-    report, editor, layout = Report(), Editor(graph), Layout(graph, may_change_layout, training)
-    seen: set[Node] = set()
-    for family, site_at in FAMILIES.items():
-        for node in list(graph.nodes):
-            if node not in editor.erased and node not in seen and (site := site_at(node)):
-                seen.update(site.anchors)
-                sources = list(map(source_line, site.anchors))
-                decision = DISABLED if family in options.disable else attempt(site)
-                outcome: Outcome = "fused" if decision.fuse else "left"
-                report.sites += [SiteReport(family, source, outcome, decision.reason) for source in sources]
+    def claim_disabled_cores(self) -> None:
+        """So that no neighbour of another family takes them in."""
+        for node in self._unclaimed() if self.options.disable else ():
+            if (core := residual_stream.core_at(node)) and core.family in self.options.disable:
+                self._record(core.family, source_line(node), DISABLED)
+                self.claimed.update(core.nodes)
 
-    upsamplings = 0
-    if layout.is_worth_applying(anything_fused=bool(report.fused)):
-        for node in list(graph.nodes):
-            if node not in editor.erased and (site := upsampling.site_at(node)) and layout.feeds_convolution(site.end):
-                upsamplings += may_change_layout(node) and attempt(site).fuse
-        converted = layout.convert(editor)
-        report._notes.append(f"layout: {converted} convolutions and {upsamplings} upsamplings made channels-last")
-    layout.propagate(editor)
-    return report
+    def row_sites(self, site_at: Recogniser) -> None:
+        """A site waits for the next, with which it may share a launch, as q does with k."""
+        waiting: RowSite | None = None
+        for node in self._unclaimed():
+            site = site_at(node, self.claimed)
+            if site and waiting and not _can_share_a_launch(waiting, site):
+                row_rewrite.insert(self.editor, self.tables, waiting)
+                waiting = None
+                if not (
+                    self.editor.erased.isdisjoint([*site.nodes, *site.inputs]) and (site.lost or site.is_one_step())
+                ):
+                    site = site_at(node, self.claimed)
+            if site:
+                decision = self._decide(site)
+                for family, anchor in site.anchors:
+                    self._record(family, source_line(anchor), decision)
+                self.claimed.update(site.nodes)
+                if decision.fuse:
+                    waiting = waiting.joined(site) if waiting else site
+        if waiting:
+            row_rewrite.insert(self.editor, self.tables, waiting)
+
+    def _decide(self, site: RowSite) -> Decision:
+        if site.family in self.options.disable:
+            return DISABLED
+        if reason := site.lost or row_rewrite.with_fake_tensors(site).unsupported():
+            return Decision(False, reason)
+        return policy.decide(row_costs.costs(site, self.layout), self.options, self.training)
+
+    def _may_change_layout(self, node: Node) -> bool:
+        allowed = not self.training and LAYOUT not in self.options.disable
+        return allowed and (self.options.force or not hardware.unsupported(value(node).device))
+
+    def settle_layouts(self) -> None:
+        layout, upsamplings = self.layout, 0
+        if layout.is_worth_applying(anything_fused=bool(self.report.fused[NORM_ACT])):
+            for node in self._unclaimed():
+                if (site := upsampling.site_at(node)) and layout.feeds_convolution(site.end):
+                    upsamplings += self._may_change_layout(node) and self._attempt(site).fuse
+            converted = layout.convert(self.editor)
+            self.report._notes.append(
+                f"layout: {converted} convolutions and {upsamplings} upsamplings made channels-last"
+            )
+        layout.propagate(self.editor)
+
+
+def _can_share_a_launch(first: RowSite, second: RowSite) -> bool:
+    """Nothing heavier than a copy may have to wait for it."""
+    if second.lost or not first.nodes.isdisjoint([*second.nodes, *second.inputs]):
+        return False
+    both = first.joined(second)
+    if len({value(result).device for result in both.results}) > 1 or not both.is_one_step():
+        return False
+    moved = dependents(both.results, max(both.results), gone=both.nodes) or ()
+    return all(is_view(node) or is_fusible(node) for node in moved)

@@ -1,24 +1,15 @@
-"""Whether a site is rewritten, and the reason either way.
+"""Whether a site is rewritten, and the reason either way. One rule serves every family.
 
 An op is a fusion barrier, so a rewrite must save more than the barrier costs. Both are counted in passes: one pass
 reads or writes the site's tensor once.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch
 
 from fuse_kernels import hardware
-from fuse_kernels.channel_norm import ChannelNorm, resident
-from fuse_kernels.group_norm import GroupNorm
-from fuse_kernels.image import ImageOp
-from fuse_kernels.op import FLOATS
-from fuse_kernels.sizes import hint, same, spans
-from fuse_patterns.nodes import escapes, is_fusible, is_tensor, readers, value
-from fuse_patterns.sites import Site
 
-from .editor import after_moves
 from .options import Options
 
 BARRIER = 2  # a tensor that Inductor would have kept in registers is written and read
@@ -31,79 +22,37 @@ class Decision:
     reason: str
 
 
-def impossible(site: Site) -> str | None:
-    """What rules the site out before its op is even built."""
-    tensors = [value(node) for node in site.nodes if is_tensor(node)]
-    if odd := [tensor.dtype for tensor in tensors if tensor.dtype not in FLOATS]:
-        return f"the kernels take fp16, bf16 and fp32, not {odd[0]}"
-    if any(hint(size) is None for tensor in tensors for size in tensor.shape):
-        return "its size depends on the data"
-    return None
+@dataclass(frozen=True)
+class Costs:
+    """What the rule needs to know of a site and its op."""
+
+    contents: str  # what the op does, in the user's terms
+    device: torch.device
+    elements: int  # of the site's tensor, at the first call
+    saving: float  # passes' worth of time that Inductor takes beyond ours
+    before: float  # tensors like the site's that go through memory only because the op is there
+    after: float
+    launches: int  # those that the rewrite adds
+    drawback: str | None  # why the kernel is a poor fit, whatever its neighbours
 
 
-def decide(site: Site, op: ImageOp, options: Options, training: bool) -> Decision:
-    """`op` holds fake tensors."""
-    if reason := op.unsupported():
-        return Decision(False, reason)
+def decide(costs: Costs, options: Options, training: bool) -> Decision:
     if options.force:
-        return Decision(True, f"forced: {_contents(site)}")
-    loss = "gradients are wanted; use torch.no_grad() for inference" if training else _loss(site, op)
-    if no_kernel := hardware.unsupported(op.x.device):
+        return Decision(True, f"forced: {costs.contents}")
+    loss = "gradients are wanted; use torch.no_grad() for inference" if training else _loss(costs)
+    if no_kernel := hardware.unsupported(costs.device):
         return Decision(False, f"{no_kernel}; {f'also, {loss}' if loss else 'a GPU would fuse it'}")
-    return Decision(not loss, loss or _contents(site))
+    return Decision(not loss, loss or costs.contents)
 
 
-def _loss(site: Site, op: ImageOp) -> str | None:
-    if same(op.x.numel(), 0):
+def _loss(costs: Costs) -> str | None:
+    if not costs.elements:
         return "the tensor is empty"
-    if site.shared:
-        return "a value inside it has another user, so the work would be done twice"
-    if isinstance(op, ChannelNorm) and not resident(op.x.shape[1]):
-        return "its channels are too many, or too variable, to be read only once"
-    if isinstance(op, ChannelNorm) and _channels_first(op) and op.x.shape[1] > 512:
-        return "its channels are too many for a channels-first tile"
-    if isinstance(op, GroupNorm) and hint(math.prod(op.x.shape[2:])) < 16:
-        return "with so few positions in each sample, Inductor's kernel is faster"
-    before, after = _barriers(site, op)
-    if BARRIER * (before + after) > _saving(site, op) or (after and hint(op.x.numel()) <= LAUNCH_BOUND):
-        sides = " and ".join(side for side, cut in (("before", before), ("after", after)) if cut)
-        return f"Inductor fuses it with the operation {sides} it, which a kernel of ours would split off"
+    if costs.drawback:
+        return costs.drawback
+    adds_a_launch = costs.launches > 0 and costs.elements <= LAUNCH_BOUND
+    if BARRIER * (costs.before + costs.after) > costs.saving or adds_a_launch:
+        sides = " and ".join(side for side, cut in (("before", costs.before), ("after", costs.after)) if cut)
+        neighbour = f"the operation {sides} it" if sides else "the work on one of its operands"
+        return f"Inductor fuses it with {neighbour}, which a kernel of ours would split off"
     return None
-
-
-def _channels_first(op: ImageOp) -> bool:
-    return op.order[-1] != 1
-
-
-def _barriers(site: Site, op: ImageOp) -> tuple[int, int]:
-    """How many tensors would go through memory, before the op and after it, only because the op is there."""
-    nodes = site.nodes
-    whole = {operand.node for operand in site.operands if spans(operand.shape, op.x.shape)}
-    before = sum(is_fusible(node) and all(reader in nodes for reader in readers(node)) for node in whole)
-    result = value(site.end)
-    copied_out = escapes(site.end) and after_moves(result, site.moves).untyped_storage() is not result.untyped_storage()
-    return before, int(copied_out or all(map(is_fusible, readers(site.end))))
-
-
-def _saving(site: Site, op: ImageOp) -> float:
-    """Passes' worth of time that Inductor takes beyond ours, rounded down from the `shapes` benchmark."""
-    if isinstance(op, GroupNorm):
-        return 1 if _channels_first(op) else 3
-    if isinstance(op, ChannelNorm):
-        return 2 if site.placement else 0
-    return 2
-
-
-def _contents(site: Site) -> str:
-    """What the op does, in the user's terms."""
-    norm, placement = site.norm, site.placement
-    terms = [operand for operand in site.operands if operand.node in site.total.nodes or operand.unbiased]
-    parts = {
-        "bias": any(operand.unbiased for operand in terms),
-        "add": any(node.target is torch.ops.aten.add.Tensor for node in site.total.nodes),
-        "upsampling" if norm is None else "GroupNorm" if norm.groups else "channel norm": True,
-        "SiLU": site.chain.activated,
-        "cached frames": placement and placement.history,
-        "padding": placement and any(placement.pad),
-    }
-    return " + ".join(name for name, present in parts.items() if present)

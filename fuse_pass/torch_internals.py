@@ -12,6 +12,7 @@ import torch.utils._pytree as pytree
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import pgo
 from torch._dynamo.backends.common import aot_autograd
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 from torch._inductor import config, ir, lowering
 from torch._inductor.compile_fx import compile_fx
@@ -173,6 +174,15 @@ def faking(values: Any) -> Iterator[None]:
         yield
 
 
+functionalised = auto_functionalized_v2
+
+
+def mutated(name: str, targets: Sequence[Node]) -> dict[str, Any]:
+    """How `functionalised` is told of an argument that is a list of whole tensors to write to."""
+    places = {f"_{name}_{place}_base_index": place for place in range(len(targets))}
+    return {f"_{name}_length": len(targets), **places, "_all_bases": list(targets)}
+
+
 def size_node(graph: Graph, size: torch.SymInt) -> Any:
     """Compute `size` from the graph's inputs, at the insertion point. The new nodes have no values yet."""
     tracer, symbols = torch.fx.proxy.GraphAppendingTracer(graph), {}
@@ -250,7 +260,7 @@ def _boxed(node: Any) -> Any:
 
 def settled(buffer: Any, order: Sequence[int]) -> Any:
     """The buffer with final strides. If Inductor is still free to choose them and `order` fits, it takes that order."""
-    fits = len(order) == len(buffer.get_size())
+    fits = 0 < len(order) == len(buffer.get_size())
     base = buffer.data.unwrap_view() if isinstance(buffer.data, ir.BaseView) else buffer.data
     to_be_computed = base is not buffer.data and not ir.is_storage_and_layout(base)
     if fits and to_be_computed and V.graph.sizevars.statically_known_equals(base.get_numel(), buffer.get_numel()):
@@ -260,6 +270,11 @@ def settled(buffer: Any, order: Sequence[int]) -> Any:
         return with_order(stored, order)
     ir.as_storage_and_layout(stored, freeze=True)
     return _boxed(stored)
+
+
+def size_of(expression: Any) -> Any:
+    """A size that Inductor holds as an expression."""
+    return convert_shape_to_symint([expression])[0]
 
 
 def stand_in(buffer: Any) -> torch.Tensor:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fuse_pass
-from fuse_pass.pipeline import FAMILIES
+from fuse_pass.options import FAMILIES
 from tests.support.checking import check
 from tests.support.traps import TRAPS, needs_gpu
 

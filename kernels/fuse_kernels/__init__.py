@@ -2,5 +2,15 @@
 
 from . import channel_norm, group_norm, restride, upsample  # noqa: F401
 from .direct import apply_group_norm_silu
+from .rotary import fused_inplace_qknorm_rope
+from .rowwise import SwiGLU7, available, gated_rms_norm, residual_gate_add, zero_centered_rms_norm
 
-__all__ = ["apply_group_norm_silu"]
+__all__ = [
+    "SwiGLU7",
+    "apply_group_norm_silu",
+    "available",
+    "fused_inplace_qknorm_rope",
+    "gated_rms_norm",
+    "residual_gate_add",
+    "zero_centered_rms_norm",
+]

@@ -21,6 +21,7 @@ OPERAND_NAMES = "abcdefghijkl"
 ROUNDINGS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 VARIABLES = "xsn"
 BINARY: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
+INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}  # sign and precedence
 FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -29,7 +30,9 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "max": torch.maximum,
     "min": torch.minimum,
     "neg": operator.neg,
+    "abs": torch.abs,
     "exp": torch.exp,
+    "tanh": torch.tanh,
     "sqrt": torch.sqrt,
     "rsqrt": torch.rsqrt,
     "sigmoid": torch.sigmoid,

@@ -29,6 +29,7 @@ class ImageOp(Op):
 
     variables: ClassVar[str] = "x"  # those that `after` may use
 
+    x: Tensor
     operands: list[Tensor]  # each broadcasts to x
     before: str = ""
     after: str = ""

@@ -20,8 +20,7 @@ class Op(abc.ABC):
     """One call of an op. The fields of a subclass are the op's arguments."""
 
     overload: ClassVar[Any]  # torch.ops.fuse_pass.NAME.default
-
-    x: Tensor
+    mutates: ClassVar[tuple[str, ...]] = ()  # the fields that it writes to. If there are any, it returns nothing.
 
     @abc.abstractmethod
     def unsupported(self) -> str | None:
@@ -42,6 +41,15 @@ class Op(abc.ABC):
     def arguments(self) -> tuple[Any, ...]:
         return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
+    def tensor_arguments(self) -> list[Tensor]:
+        tensors: list[Tensor] = []
+        map_tensors(tensors.append, self.arguments())
+        return tensors
+
+    def devices(self) -> list[torch.device]:
+        """There must be only one."""
+        return list(dict.fromkeys(tensor.device for tensor in self.tensor_arguments()))
+
     def __call__(self) -> list[Tensor]:
         return self.overload(*self.arguments())
 
@@ -50,22 +58,18 @@ class Op(abc.ABC):
         return [output.copy_(value) for output, value in zip(outputs, self.reference(), strict=True)]
 
     def run_kernels(self, multiprocessors: int) -> list[Tensor]:
-        tensors: list[Tensor] = []
-
         def describe(t: Tensor) -> _Layout:
-            tensors.append(t)
             return _Layout(t.shape, t.stride(), t.dtype)
 
         key = tuple(tuple(a) if isinstance(a, list) else a for a in map_tensors(describe, self.arguments()))
-        if any(t.device != self.x.device for t in tensors):
+        if len(devices := self.devices()) > 1:
             self._checked()
         plan, stand_ins = _cached_plan(type(self), key, multiprocessors)
-        return run(plan, dict(zip(map(id, stand_ins), tensors, strict=True)), self.x.device)
+        return run(plan, dict(zip(map(id, stand_ins), self.tensor_arguments(), strict=True)), devices[0])
 
     def _checked(self) -> "Op":
-        devices: set[str] = set()
-        map_tensors(lambda t: devices.add(str(t.device)), self.arguments())
-        reason = f"the tensors are on {' and '.join(sorted(devices))}" if len(devices) > 1 else self.unsupported()
+        devices = sorted(map(str, self.devices()))
+        reason = f"the tensors are on {' and '.join(devices)}" if len(devices) > 1 else self.unsupported()
         if reason:
             raise ValueError(f"{self.overload.name()}: {reason}")
         return self
@@ -98,32 +102,41 @@ Declared = TypeVar("Declared", bound=type[Op])
 def declare(name: str, kind: Declared) -> Declared:
     """Register the dataclass `kind` as `torch.ops.fuse_pass.<name>`."""
 
-    def call(*args: Any) -> list[Tensor]:
+    def call(*args: Any) -> list[Tensor] | None:
         op = kind(*args)
-        if hardware.unsupported(op.x.device):
-            return op.run_reference()
-        return op.run_kernels(hardware.multiprocessors(op.x.device))
+        device = op.devices()[0]
+        results = (
+            op.run_reference() if hardware.unsupported(device) else op.run_kernels(hardware.multiprocessors(device))
+        )
+        return None if kind.mutates else results
 
-    schema = ", ".join(map(_schema_argument, inspect.signature(kind).parameters.values()))
-    custom = torch.library.custom_op(f"fuse_pass::{name}", call, mutates_args=(), schema=f"({schema}) -> Tensor[]")
-    custom.register_fake(lambda *args: kind(*args)._checked().outputs())
+    def fake(*args: Any) -> list[Tensor] | None:
+        results = kind(*args)._checked().outputs()
+        return None if kind.mutates else results
+
+    arguments = [_schema_argument(p, p.name in kind.mutates) for p in inspect.signature(kind).parameters.values()]
+    schema = f"({', '.join(arguments)}) -> {'()' if kind.mutates else 'Tensor[]'}"
+    torch.library.custom_op(f"fuse_pass::{name}", call, mutates_args=kind.mutates, schema=schema).register_fake(fake)
     kind.overload = getattr(torch.ops.fuse_pass, name).default
     OPS[name] = kind
     return kind
 
 
-def _schema_argument(parameter: inspect.Parameter) -> str:
+def _schema_argument(parameter: inspect.Parameter, mutated: bool) -> str:
     types: dict[Any, str] = {
         Tensor: "Tensor",
         Tensor | None: "Tensor?",
         list[Tensor]: "Tensor[]",
         int: "int",
         list[int]: "int[]",
+        list[torch.SymInt]: "SymInt[]",
         float: "float",
         str: "str",
         torch.dtype | None: "ScalarType?",
     }
     declared = f"{types[parameter.annotation]} {parameter.name}"
+    if mutated:
+        return declared.replace("Tensor", "Tensor(a!)")
     if parameter.default is parameter.empty:
         return declared
     return f"{declared}={[] if declared.split()[0].endswith('[]') else parameter.default!r}"

@@ -48,7 +48,10 @@ def run(plan: Plan, inputs: dict[int, Tensor], device: torch.device) -> list[Ten
             real[id(t)] = torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device)
         return real[id(t)]
 
+    def argument(t: Tensor) -> Any:
+        return resolve(t) if resolve(t).device.type == device.type else resolve(t).item()  # a 0-d tensor on the CPU
+
     with torch.cuda.device(device if device.type == "cuda" else -1):
         for launch in plan.launches:
-            launch.kernel[(launch.programs,)](*map_tensors(resolve, launch.args), num_warps=launch.warps)
+            launch.kernel[(launch.programs,)](*map_tensors(argument, launch.args), num_warps=launch.warps)
     return [resolve(t) for t in plan.outputs]

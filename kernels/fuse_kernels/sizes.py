@@ -1,6 +1,6 @@
 """Arithmetic on sizes that may be symbolic. Nothing here adds a guard."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -12,6 +12,21 @@ Size: TypeAlias = Any  # an int or a torch.SymInt, which torch's own annotations
 def hint(size: Size) -> int:
     """The value at the first call. It may steer a launch shape, never decide whether a kernel is right."""
     return size if isinstance(size, int) else size.node.hint
+
+
+def plain(size: Size) -> Size:
+    """An int, unless it really is symbolic."""
+    return size if isinstance(size, int) or not size.node.expr.is_number else int(size.node.expr)
+
+
+def identity(size: Size) -> Hashable:
+    """Something to hash and compare in place of the size. Sizes with one identity are the same."""
+    return size if isinstance(size := plain(size), int) else size.node.expr
+
+
+def surely(condition: Any) -> bool:
+    """Whether a comparison of sizes holds at every call."""
+    return statically_known_true(condition)
 
 
 def same(a: Size, b: Size) -> bool:
@@ -54,6 +69,14 @@ def dimension_order(tensor: torch.Tensor) -> list[int]:
     placed = [dim for dim, size in enumerate(tensor.shape) if not same(size, 1) and strides[dim]]
     by_stride = iter(sorted(placed, key=lambda dim: -strides[dim]))
     return [next(by_stride) if dim in placed else dim for dim in range(tensor.ndim)]
+
+
+def has_strides(tensor: torch.Tensor, strides: Sequence[Size]) -> bool:
+    return all(same(size, 1) or same(a, b) for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True))
+
+
+def is_dense(tensor: torch.Tensor, order: Sequence[int]) -> bool:
+    return has_strides(tensor, dense_strides(tensor.shape, order))
 
 
 def dense_strides(shape: Sequence[Size], order: Sequence[int]) -> list[Size]:

@@ -5,6 +5,7 @@ Inductor copies a kernel's source together with the globals that it names, so st
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from .formula import INSTRUCTIONS
 from .tiles import load
@@ -44,7 +45,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _function(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
+def function(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
     if NAMES[CODE] == "add":
         x = x + y
     elif NAMES[CODE] == "sub":
@@ -59,8 +60,12 @@ def _function(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
         x = tl.minimum(x, y, propagate_nan=tl.PropagateNan.ALL)
     elif NAMES[CODE] == "neg":
         x = -x
+    elif NAMES[CODE] == "abs":
+        x = tl.abs(x)
     elif NAMES[CODE] == "exp":
         x = tl.exp(x)
+    elif NAMES[CODE] == "tanh":
+        x = 2.0 * sigmoid(2.0 * x) - 1.0 if INTERPRETED else libdevice.tanh(x)
     elif NAMES[CODE] == "sqrt":
         x = tl.sqrt(x)
     elif NAMES[CODE] == "rsqrt":
@@ -90,6 +95,6 @@ def evaluate(
         elif NAMES[PROGRAM[i][0]] == "operand":
             x = load(operands[PROGRAM[i][1]], tile)
         else:
-            x = _function(PROGRAM[i][0], values[PROGRAM[i][1]], values[PROGRAM[i][2]])
+            x = function(PROGRAM[i][0], values[PROGRAM[i][1]], values[PROGRAM[i][2]])
         values += (x,)
     return tl.broadcast_to(x, values[0].shape)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from torch.fx import Node
 
-from fuse_kernels.formula import OPERAND_NAMES, ROUNDINGS
+from fuse_kernels.formula import INFIX, OPERAND_NAMES, ROUNDINGS
 from fuse_kernels.sizes import Size
 
 from .nodes import arguments, aten, is_cast, is_identity, is_number, is_tensor, is_widening, source, value
@@ -35,7 +35,6 @@ class Call:
 
 Expression: TypeAlias = Call | Operand | Node | float | str  # a str is a variable, a Node is yet to be resolved
 X, SUM, COUNT = "x", "s", "n"
-INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
 
 
 def call(function: str, *args: Any) -> Call:
@@ -68,11 +67,12 @@ SPELLINGS: dict[Any, Callable[..., Call | None]] = {
     aten.pow.Tensor_Scalar: _power,
     aten.clamp_min.default: lambda input, min: call("max", input, min),
     aten.clamp_max.default: lambda input, max: call("min", input, max),
+    aten.relu.default: lambda input: call("max", input, 0),
     aten.minimum.default: lambda input, other: call("min", input, other),
     aten.maximum.default: lambda input, other: call("max", input, other),
     **{
         getattr(aten, name).default: lambda input, name=name: call(name, input)
-        for name in ("neg", "exp", "sqrt", "rsqrt", "sigmoid", "silu")
+        for name in ("neg", "abs", "exp", "tanh", "sqrt", "rsqrt", "sigmoid", "silu")
     },
 }
 SPELLINGS |= {getattr(aten, name).Scalar: SPELLINGS[getattr(aten, name).Tensor] for name in INFIX}

@@ -1,5 +1,7 @@
 """Plain questions about the nodes of a functional ATen graph."""
 
+import functools
+import math
 import operator
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fuse_kernels.sizes import same, same_shape
+from fuse_kernels.sizes import hint, same, same_shape
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -18,6 +20,11 @@ PAD_MODES = {
     **{getattr(aten, f"reflection_pad{axes}d").default: "r" for axes in (1, 2, 3)},
 }
 COPIES = {aten.cat.default, aten.repeat.default, aten._unsafe_index.Tensor, aten.index.Tensor, *PAD_MODES}
+GENERATED = {
+    *(aten.embedding, aten.gather, aten.index_put, aten.scatter, aten.slice_scatter, aten.select_scatter, aten.copy),
+    *(aten.copy_, aten.sum, aten.mean, aten.var, aten.var_mean, aten.amax, aten.amin, aten.max, aten.min, aten.argmax),
+    *(aten.native_layer_norm, aten._fused_rms_norm, aten.native_group_norm, aten.cumsum, prims.rev),
+}
 SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default}
 TAKE_ANY_STRIDES = ("_unsafe_", "_to_copy", "_fused_rms_norm", "_adaptive_avg_pool")  # though private
 NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
@@ -38,14 +45,21 @@ def is_number(argument: Any) -> bool:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An ATen call's arguments by name, defaults included."""
-    normalised = torch.fx.operator_schemas.normalize_function(
-        node.target,  # type: ignore[arg-type]
-        node.args,
-        node.kwargs,
-        normalize_to_only_use_kwargs=True,
-    )
-    assert normalised is not None, node.target
-    return normalised.kwargs
+    defaults = _defaults(node.target)
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+@functools.cache
+def _defaults(overload: Any) -> dict[str, Any]:
+    (signature,) = torch.fx.operator_schemas.get_signature_for_torch_op(overload)
+    return {name: parameter.default for name, parameter in signature.parameters.items()}
+
+
+def numel(node: Node) -> int:
+    """At the first call. For an op with several results, that of its first argument; 0 if it depends on the data."""
+    if not is_tensor(node):
+        return numel(source(node)) if node.args and isinstance(node.args[0], Node) else 0
+    return math.prod(hint(size) or 0 for size in value(node).shape)
 
 
 def source(node: Node) -> Node:
@@ -124,6 +138,12 @@ def is_fusible(node: Node) -> bool:
     return node.target in CASTS or node.target in COPIES or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
+def is_generated(node: Node) -> bool:
+    """Whether Inductor writes its kernel, as it does for reductions too, and so could join other work to it."""
+    node = source(node) if node.target is operator.getitem else node
+    return is_fusible(node) or getattr(node.target, "overloadpacket", None) in GENERATED
+
+
 def readers(node: Node) -> Iterator[Node]:
     """The users that do something with the values, looking through views and identities."""
     for user in users(node):
@@ -154,13 +174,13 @@ def sees_memory(node: Node) -> bool:
     )
 
 
-def dependents(nodes: Iterable[Node], before: Node, limit: int = 96) -> set[Node] | None:
-    """The nodes ahead of `before` in the graph that depend on `nodes`, or None if there are over `limit`."""
+def dependents(nodes: Iterable[Node], before: Node, limit: int = 96, gone: Collection[Node] = ()) -> set[Node] | None:
+    """The nodes ahead of `before`, and not `gone`, that depend on `nodes`; or None if there are over `limit`."""
     found: set[Node] = set()
     pending = list(nodes)
     while pending:
         for user in pending.pop().users:
-            if user < before and user not in found:
+            if user < before and user not in found and user not in gone:
                 found.add(user)
                 pending.append(user)
         if len(found) > limit:
@@ -168,9 +188,9 @@ def dependents(nodes: Iterable[Node], before: Node, limit: int = 96) -> set[Node
     return found
 
 
-def can_wait(results: Collection[Node], inputs: Iterable[Node], until: Node) -> bool:
+def can_wait(results: Collection[Node], inputs: Iterable[Node], until: Node, gone: Collection[Node] = ()) -> bool:
     """Whether an op at `until` that reads `inputs` can supply `results`, whose users then move behind it."""
-    moved = dependents(results, until)
+    moved = dependents(results, until, gone=gone)
     if moved is None or any(node.is_impure() for node in moved):
         return False
     return not any(node in moved or node in results for node in inputs)

@@ -76,7 +76,7 @@ def channels_second(shape: Sequence[Size], axes: Sequence[int]) -> Moves:
     return simplified([*moves, Move("permute", merged, (0, first, *others))])
 
 
-def _blocks(given: Sequence[Size], shape: Sequence[Size]) -> list[tuple[slice, slice]]:
+def blocks(given: Sequence[Size], shape: Sequence[Size]) -> list[tuple[slice, slice]]:
     """Split a reshape into the shortest runs of axes that it reshapes independently."""
     blocks, i, j = [], 0, 0
     while i < len(given) or j < len(shape):
@@ -110,7 +110,7 @@ def carry(shape: Sequence[Size], full: Sequence[Size], moves: Moves) -> Moves:
         else:
             expanded: list[Size] = []
             reshaped: list[Size] = []
-            for old, new in _blocks(move.given, move.shape):
+            for old, new in blocks(move.given, move.shape):
                 broadcast = all(same(size, 1) for size in now[old])
                 expanded += now[old] if broadcast else move.given[old]
                 reshaped += [1] * len(move.shape[new]) if broadcast else move.shape[new]

@@ -30,7 +30,7 @@ from .expressions import (
     unrounded,
 )
 from .nodes import arguments, aten, is_tensor, output, same_values, source, users, value
-from .norms import CENTRED, MEAN, SQUARE, Norm
+from .norms import CENTRED, MEAN, SQUARE, Norm, operator_norm
 from .views import RESHAPES, channels_second
 
 SUMS: dict[object, Expression] = {aten.sum.dim_IntList: SUM, aten.mean.dim: MEAN}
@@ -195,3 +195,9 @@ def written_norm(node: Node) -> Norm | None:
                 if norm := _scaling(moment, factor, result, axes):
                     return norm
     return None
+
+
+def row_norm(node: Node) -> Norm | None:
+    """The RMSNorm, LayerNorm or L2 norm whose statistics `node` computes, written out or not."""
+    norm = operator_norm(node) or written_norm(node)
+    return norm if norm and not norm.groups else None

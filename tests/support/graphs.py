@@ -1,6 +1,7 @@
 """The graph that the pass leaves, as text and as something to run, without waiting for Inductor's C++."""
 
 import operator
+import textwrap
 from dataclasses import dataclass
 
 import torch
@@ -71,6 +72,12 @@ def text_of(graph):
             names[node] = f"in{sum(other.op == 'placeholder' and name != 'size' for other, name in names.items())}"
         elif node.op == "output":
             lines.append(f"return {show(first)[1:-1]}")
+        elif node.target is torch_internals.functionalised or node.target is torch.ops.fuse_pass.rows.default:
+            given = node.kwargs or dict(zip(("name", "inputs", "program", "sizes"), node.args, strict=True))
+            names[node] = f"t{len(lines)}"
+            targets = f" into {show(given['_all_bases'])}" if node.kwargs else ""
+            program = textwrap.indent(given["program"], "    ")
+            lines.append(f"{names[node]} = {given['name']}({show(given['inputs'])[1:-1]}){targets}:\n{program}")
         elif node.op == "get_attr":
             names[node] = "constant"
         elif node.target is operator.getitem:

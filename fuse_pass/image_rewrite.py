@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from fuse_kernels.channel_norm import ChannelNorm
@@ -85,9 +84,8 @@ def insert(editor: Editor, site: Site, op: ImageOp) -> None:
 
     def resolve(operand: Operand) -> Node:
         node = operand.node if operand.unbiased else biased.get(operand.node, operand.node)
-        if value(node).device != device:  # a Python number that became a tensor
-            zero = editor.call(end, aten.full.default, [], 0.0, dtype=torch.float32, device=device)
-            node = editor.call(end, aten.add.Tensor, zero, node)
+        if value(node).device != device:
+            node = editor.on_device(end, node, device)
         return editor.moved(end, node, operand.moves)
 
     result, *extras = editor.call_op(end, _resolved(op, resolve))

@@ -1,0 +1,81 @@
+"""Complex tables as real pairs. Inductor leaves every complex op to eager, so those that build a table are redone."""
+
+import operator
+from typing import Any
+
+from torch.fx import Node
+
+from fuse_patterns.nodes import arguments, aten, is_cast, is_tensor, prims, source, value
+from fuse_patterns.origins import SPLITS
+from fuse_patterns.tracing import CONJUGATES
+from fuse_patterns.views import Move, move_of
+
+from .editor import Editor
+
+KEEP_THE_LAST_AXIS = {aten.clone.default, aten.alias.default, aten.index.Tensor}
+ALONG_A_DIM = {aten.slice.Tensor, aten.select.int, aten.cat.default, *SPLITS}
+
+
+class RealTables:
+    def __init__(self, editor: Editor) -> None:
+        self.editor = editor
+        self.known: dict[Node, Node] = {}
+
+    def real(self, node: Node) -> Node:
+        """`view_as_real(node)`, which stands right behind `node`."""
+        if node not in self.known or self.known[node] in self.editor.erased:
+            place = node.next
+            while place.op == "placeholder":
+                place = place.next
+            self.known[node] = self._redone(node, place) or self._viewed(node, place)
+        return self.known[node]
+
+    def _viewed(self, node: Node, place: Node) -> Node:
+        resolved = self.editor.call(place, aten.clone.default, node) if value(node).is_conj() else node
+        return self.editor.call(place, aten.view_as_real.default, resolved)
+
+    def _redone(self, node: Node, place: Node) -> Node | None:
+        def call(target: Any, *args: Any, **kwargs: Any) -> Node:
+            return self.editor.call(place, target, *args, **kwargs)
+
+        def pairs(*parts: Node) -> Node:
+            return call(aten.cat.default, [call(aten.unsqueeze.default, part, -1) for part in parts], -1)
+
+        def parts(given: Node) -> list[Node]:
+            return [call(aten.select.int, self.real(given), -1, side) for side in (0, 1)]
+
+        if node.op != "call_function":
+            return None
+        if node.target is aten.view_as_complex.default:
+            return source(node)
+        if node.target is aten.polar.default:
+            length, angle = node.args
+            return pairs(*(call(aten.mul.Tensor, length, call(f, angle)) for f in (aten.cos.default, aten.sin.default)))
+        if node.target is operator.getitem:
+            return (
+                call(operator.getitem, self.real(source(node)), node.args[1]) if source(node).target in SPLITS else None
+            )
+        data = node.all_input_nodes[:1] if node.target is not aten.cat.default else node.all_input_nodes
+        if not data or not all(is_tensor(given) and value(given).is_complex() for given in data):
+            return None
+        rank, shape = value(data[0]).ndim, value(data[0]).shape
+        if move := move_of(node) or (node.target is aten.expand.default and Move("expand", shape, value(node).shape)):
+            last = rank if move.kind == "permute" else 2
+            return self.editor.moved(place, self.real(data[0]), [Move(move.kind, (*shape, 2), (*move.argument, last))])
+        if node.target in ALONG_A_DIM and all(value(given).ndim == rank for given in data):
+            first, *others = (arguments(node) | {"dim": arguments(node)["dim"] % rank}).values()
+            return call(
+                node.target, list(map(self.real, first)) if isinstance(first, list) else self.real(first), *others
+            )
+        if node.target in KEEP_THE_LAST_AXIS:
+            return call(node.target, self.real(data[0]), *node.args[1:])
+        if node.target is aten.repeat.default:
+            return call(node.target, self.real(data[0]), [*node.args[1], 1])  # type: ignore[misc]
+        if is_cast(node):
+            return call(prims.convert_element_type.default, self.real(data[0]), value(node).dtype.to_real())
+        if node.target is aten.mul.Tensor and isinstance(node.args[1], int | float):
+            return call(node.target, self.real(data[0]), node.args[1])
+        if node.target in CONJUGATES:
+            real, imaginary = parts(data[0])
+            return pairs(real, call(aten.neg.default, imaginary))
+        return None

@@ -1,0 +1,76 @@
+"""What a site of the row op saves and costs."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from torch.fx import Node
+
+from fuse_kernels.rows.tiling import WIDEST_RESIDENT, resident
+from fuse_kernels.rows.values import Job, Value, walk
+from fuse_kernels.sizes import hint
+from fuse_patterns.jobs import along_memory, elements
+from fuse_patterns.nodes import is_generated, is_view, numel, readers, source, value
+from fuse_patterns.row_sites import RowSite
+from fuse_patterns.sums import has_bias
+
+from .layout import Layout
+from .policy import BARRIER, Costs
+
+
+def costs(site: RowSite, layout: Layout) -> Costs:
+    size = max([*map(numel, site.ends), *(math.prod(map(hint, write.shape)) for write in site.writes)])
+    inputs = {_memory_of(node) for node in site.inputs}
+    split_off = [n for n in inputs if (is_generated(n) or has_bias(n)) and site.nodes.issuperset(_consumers(n, site))]
+    feeding = [end for end in site.ends if all(map(is_generated, set(readers(end)) - site.nodes))]
+
+    def passes(nodes: Iterable[Node]) -> float:
+        return sum(numel(node) for node in nodes if 4 * numel(node) > size) / max(size, 1)
+
+    if len(feeding) < len(site.results):  # a kernel runs anyway; Inductor would compute these again from their inputs
+        feeding = [end for end in feeding if _reads(site, end) < BARRIER * numel(end)]
+
+    saving, launches = _saving(site)
+    drawback = next(filter(None, map(_drawback, site.jobs)), None)
+    if any(value(end).ndim > 3 and layout.feeds_convolution(end) and value(end).stride(1) != 1 for end in site.ends):
+        drawback = "its result would have to be transposed for a channels-last convolution"
+    device, added = value(site.results[0]).device, len(split_off) + len(feeding) - launches
+    return Costs(" + ".join(site.steps), device, size, saving, passes(split_off), passes(feeding), added, drawback)
+
+
+def _parts(site: RowSite, end: Node) -> Iterator[Value]:
+    for job in site.jobs:
+        yield from walk(store.value for store in job.stores if store.tensor is end)
+
+
+def _reads(site: RowSite, end: Node) -> int:
+    return sum(elements(part) for part in _parts(site, end) if part.op == "load")
+
+
+def _memory_of(node: Node) -> Node:
+    while is_view(node):
+        node = source(node)
+    return node
+
+
+def _consumers(node: Node, site: RowSite) -> Iterable[Node]:
+    """Its readers, or for one that only prepares an operand of the site, that one's."""
+    for reader in readers(node):
+        yield from _consumers(reader, site) if reader in site.preparing else [reader]
+
+
+def _saving(site: RowSite) -> tuple[float, int]:
+    """Passes and launches that Inductor takes beyond ours, rounded down from the benchmark."""
+    if "complex rotation" in site.steps:
+        return 6, 2
+    return (1, 1) if "rotation" in site.steps and "norm" in site.steps else (0, 0)
+
+
+def _drawback(job: Job) -> str | None:
+    if job.reductions and not resident(job):
+        return f"its rows are over {WIDEST_RESIDENT} wide, or of a symbolic width, so they would be read twice"
+    if not along_memory(job):
+        return "its rows do not lie along memory"
+    head = job.rows[-1]
+    if not job.across_heads and any(head not in total.free and hint(head.extent) > 8 for total in job.reductions):
+        return "its statistics would be computed again for each part of a row"
+    return None

@@ -1,0 +1,77 @@
+"""Direct functions that normalise and then rotate, with a table of cosines and sines gathered by position."""
+
+import operator
+
+import torch
+from torch import Tensor
+
+from . import checks
+from .rows import op  # noqa: F401  # declares the op
+from .rows.tiling import WIDEST_RESIDENT
+
+POSITIONS = (torch.int32, torch.int64)
+
+
+def fused_inplace_qknorm_rope(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos_sin_cache: Tensor,
+    positions: Tensor,
+    *,
+    is_neox: bool,
+    eps: float = 1e-6,
+    head_dim: int = 0,
+    rope_dim: int = 0,
+) -> None:
+    """RMSNorm of each head of `q` and `k`, both [tokens, heads, width], then RoPE; in place, and rounded once.
+
+    A row of `cos_sin_cache` holds cosines, then as many sines, and turns the leading channels: as halves if
+    `is_neox`, otherwise as neighbours. A position outside the table makes those channels of its token NaN.
+    """
+    checks.tensor("q", q, q, ("tokens", "heads", "width"))
+    tokens, _, width = q.shape
+    checks.tensor("k", k, q, (tokens, "heads", width), [q.dtype])
+    checks.tensor("q_weight", q_weight, q, (width,), [q.dtype])
+    checks.tensor("k_weight", k_weight, q, (width,), [q.dtype])
+    checks.tensor("cos_sin_cache", cos_sin_cache, q, ("positions", "rope_dim"), [torch.float32])
+    checks.tensor("positions", positions, q, (tokens,), POSITIONS)
+    width, turned = operator.index(width), operator.index(cos_sin_cache.shape[1])  # fixed, also under dynamic shapes
+    checks.require(head_dim in (0, width), f"head_dim is {head_dim}, but q's heads are {width} wide")
+    checks.require(rope_dim in (0, turned), f"rope_dim is {rope_dim}, but cos_sin_cache is {turned} wide")
+    checks.require(width <= WIDEST_RESIDENT, f"q's heads may be at most {WIDEST_RESIDENT} wide, not {width}")
+    checks.require(0 < turned <= width and turned % 2 == 0, f"cos_sin_cache needs an even width from 2 to {width}")
+    checks.require(cos_sin_cache.shape[0] > 0, "cos_sin_cache has no rows")
+    checks.require(not checks.wants_gradient(q, k), "q and k are changed in place, so they cannot need a gradient")
+    if not torch.compiler.is_compiling():
+        checks.require(not _overlap(q, k), "q and k must not share elements, with each other or among their own")
+    jobs = [_norm_rope(place, width, turned, is_neox, float(eps)) for place in (0, 1)]
+    inputs = [given.detach() for given in (q_weight, k_weight, cos_sin_cache, positions)]
+    sizes = [q.shape[1], k.shape[1], tokens, cos_sin_cache.shape[0]]
+    torch.ops.fuse_pass.rows_("qk_norm_rope", inputs, "\n".join(jobs), sizes, [q, k])
+
+
+def _norm_rope(place: int, width: int, turned: int, halves: bool, eps: float) -> str:
+    """The job for one tensor of a `RowsInPlace`."""
+    j, rest = f"j{turned // 2}", f"j{width - turned}"
+    runs = [(j, j), (f"{j} + {turned // 2}", j)] if halves else [(f"2 * {j}", j), (f"2 * {j} + 1", j)]
+    runs += [(f"{rest} + {turned}", rest)] if turned < width else []
+    places = [f"y{place}[i, h, {lanes}]" for lanes, _ in runs]
+    squares = " + ".join(f"sum({at} * {at}, {over})" for at, (_, over) in zip(places, runs, strict=True))
+    a, b, *unturned = (f"{at} * (r * x{place}[{lanes}])" for at, (lanes, _) in zip(places, runs, strict=True))
+    lines = [
+        f"r = rsqrt(({squares}) / {width} + {eps!r})",
+        f"cos = x2[within(x3[i], n3), {j}]",
+        f"sin = x2[within(x3[i], n3), {j} + {turned // 2}]",
+        f"{places[0]} = {a} * cos - {b} * sin",
+        f"{places[1]} = {b} * cos + {a} * sin",
+        *(f"{places[2]} = {value}" for value in unturned),
+    ]
+    return "\n    ".join([f"for i, h in rows(n2, n{place}):", *lines])
+
+
+def _overlap(q: Tensor, k: Tensor) -> bool:
+    """The cases that strides alone show: an expanded tensor, or the same first element."""
+    expanded = any(stride == 0 and size > 1 for t in (q, k) for size, stride in zip(t.shape, t.stride(), strict=True))
+    return bool(q.numel() and k.numel()) and (expanded or (not q.is_meta and q.data_ptr() == k.data_ptr()))

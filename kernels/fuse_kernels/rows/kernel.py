@@ -1,0 +1,181 @@
+"""The Triton kernel of a row program. Each job is a straight run of loads, arithmetic and stores."""
+
+import functools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formula import INFIX, INSTRUCTIONS
+from ..jit import define
+from ..plan import Launch
+from ..sizes import Size, identity
+from ..steps import function, rounded
+from .memory import Memory
+from .source import TYPES, Source
+from .steps import PACKED, packed, product, scalar
+from .tiling import Tiling
+from .values import CONVERSIONS, REDUCTIONS, Job, Value, lanes_of, number, walk
+
+F32, F64 = torch.float32, torch.float64
+STEPS = {step.__name__: step for step in (function, packed, product, rounded, scalar)}
+
+
+class Arithmetic:
+    """Writes one job. A value stays 16 bits wide for as long as the arithmetic on it does."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory, self.source, self.let = memory, memory.source, memory.source.let
+
+    def write_job(self) -> None:
+        memory, stores = self.memory, []
+        for group in memory.groups():
+            place, dtype = group[0].place, memory.dtype(group[0].tensor)
+            for _ in memory.head_chunks(place):
+                self._reduce_first([store.value for store in group])
+                for _ in memory.lane_chunks(next(iter(lanes_of(place)), None)):
+                    stores.append(memory.store(group, [self.typed(store.value, dtype) for store in group]))
+                    if memory.tiling.chunks == "looped":
+                        self.source.line(stores.pop())
+        if {load.args[0] for load in memory.job.loads} & {store.tensor for store in memory.job.stores}:
+            self.source.line("tl.debug_barrier()")
+        for line in stores:  # a load cannot be moved in front of a store, so these come last
+            self.source.line(line)
+
+    def _reduce_first(self, values: Sequence[Value]) -> None:
+        """So that no loop over a row stands inside another."""
+        for value in walk(values, lambda value: not _summands(value)):
+            if _summands(value):
+                self.held(value)
+
+    def typed(self, value: Value, dtype: torch.dtype) -> str:
+        if value.op == "number":
+            full = f"tl.full((1, 1), {value.args[0]!r}, {TYPES[F64 if dtype == F64 else F32]})"
+            return full if dtype.itemsize > 2 else f"{full}.to({TYPES[dtype]})"
+        if self._dtype(value) == dtype:
+            return self.held(value)
+        return self.memory.once(dtype, value, lambda: self.let(self._converted(value, dtype)))
+
+    def _converted(self, value: Value, dtype: torch.dtype) -> str:
+        own = self._dtype(value)
+        if dtype == F32 and value.op == "neg":
+            return f"{self.typed(value.args[0], F32)} * -1.0"
+        if dtype == F32 and value.op in CONVERSIONS and own.itemsize == 2 and not self._is_packed(value):
+            return f"rounded({self.typed(value.args[0], F32)}, {TYPES[own]})"  # one instruction where casts take two
+        return f"{self.held(value) if F32 in (own, dtype) else self.typed(value, F32)}.to({TYPES[dtype]})"
+
+    def held(self, value: Value) -> str:
+        """In its own dtype."""
+        return self.memory.once("held", value, lambda: self._compute(value))
+
+    def _dtype(self, value: Value) -> torch.dtype:
+        if value.op == "load":
+            return self.memory.dtype(value.args[0])
+        if value.op in CONVERSIONS:
+            return CONVERSIONS[value.op]
+        if value.op == "neg" and self._dtype(value.args[0]).is_floating_point:
+            return self._dtype(value.args[0])
+        wide = functools.partial(any, (self._dtype(arg) == F64 for arg in value.args if isinstance(arg, Value)))
+        return F64 if self.memory.once("wide", value, wide) else F32
+
+    def _fits(self, value: Value, dtype: torch.dtype) -> bool:
+        if value.op == "number":
+            return torch.tensor(value.args[0], dtype=dtype, device="cpu").item() == value.args[0]
+        return self._dtype(value) == dtype
+
+    def _is_packed(self, rounding: Value) -> bool:
+        (step,), dtype = rounding.args, CONVERSIONS[rounding.op]
+        return dtype.itemsize == 2 and step.op in PACKED and all(self._fits(arg, dtype) for arg in step.args)
+
+    def _compute(self, value: Value) -> str:
+        op, args, dtype = value.op, value.args, self._dtype(value)
+        if op == "load":
+            return self.memory.load(value)
+        if op == "size":
+            return self.let(f"tl.zeros((1, 1), tl.float32) + {self.source.varying(args[0].constant)}")
+        if sums := _summands(value):
+            return self._sum(sums, dtype)
+        if op == "neg":
+            op, args = "mul", (args[0], number(-1))
+        elif op in CONVERSIONS:
+            if not self._is_packed(value):
+                return self.typed(args[0], dtype)
+            op, args = args[0].op, args[0].args
+        texts = [self.typed(arg, dtype) for arg in args]
+        if dtype.itemsize == 2:
+            text = f"packed({PACKED.index(op)}, {', '.join(texts)})"
+        elif op == "mul" and dtype == F32 and value.op != "neg":
+            text = f"product({', '.join(texts)})"
+        elif op == "where":
+            text = f"tl.where({texts[0]} != 0, {texts[1]}, {texts[2]})"
+        elif op in PACKED:
+            text = f" {INFIX[op][0]} ".join(texts)
+        else:
+            text = f"function({INSTRUCTIONS.index(op)}, {texts[0]}, {texts[-1]})"
+        return self.let(text)
+
+    def _sum(self, sums: list[Value], dtype: torch.dtype) -> str:
+        memory = self.memory
+        total = self.let(f"tl.zeros(({memory.tiling.rows}, {memory.tiling.lanes}), {TYPES[dtype]})")
+        for body, lane, *heads in (each.args for each in sums):
+            over = Value("over", lane, *heads)
+            for _ in memory.head_chunks(over) if heads else [None]:
+                self._reduce_first([body])
+                for _ in memory.lane_chunks(lane):
+                    factors = body.args if body.op == "mul" else [body]  # the order of a sum is free, so FMAs may do
+                    term = " * ".join(self.typed(factor, dtype) for factor in factors)
+                    mask = memory.mask(over, rows=False)
+                    self.source.line(f"{total} += {f'tl.where({mask}, {term}, 0.0)' if mask else term}")
+        total = f"tl.sum({total}, 1, keep_dims=True)"
+        return self.let(f"tl.sum({total}, 0, keep_dims=True)" if heads else total)
+
+
+def _summands(value: Value) -> list[Value]:
+    """If it is a sum over lanes, or adds up several of one kind, those. They cross the threads as one."""
+    if value.op != "add":
+        return [value] * (value.op in REDUCTIONS)
+    left = _summands(value.args[0])
+    right = left and _summands(value.args[1])
+    return left + right if right and left[0].args[2:] == right[0].args[2:] else []
+
+
+def launch_for(name: str, jobs: Sequence[Job], tilings: Sequence[Tiling], tensors: Mapping[Any, Tensor]) -> Launch:
+    """Jobs over the same outer rows take turns, so that what they all read, such as a table, is still in the cache."""
+    source = Source()
+    turns: dict[Hashable, list[tuple[Job, Tiling]]] = {}
+    for job, tiling in zip(jobs, tilings, strict=True):
+        turns.setdefault(tuple(identity(var.extent) for var in tiling.outer(job)), []).append((job, tiling))
+
+    def between(number: str, first: Size, count: Size, only: bool) -> tuple[Any, str]:
+        """The block for `count` values of `number` from `first`, and the number counted from there."""
+        if only:
+            return source.block("if True"), number
+        own = source.let(f"{number} - {source.varying(first)}")
+        return source.block(f"if ({own} >= 0) & ({own} < {source.varying(count)})"), own
+
+    programs = 0
+    for group in turns.values():
+        slots = [tiling.slots(job) for job, tiling in group]
+        outer = group[0][1].outer(group[0][0])
+        count = math.prod(var.extent for var in outer) * sum(slots)
+        block, program = between("tl.program_id(0)", programs, count, len(turns) == 1)
+        programs += count
+        with block:
+            row = slot = program
+            if outer:
+                row, slot = (source.let(f"{program} {sign} ({source.varying(sum(slots))})") for sign in ("//", "%"))
+            for place, (job, tiling) in enumerate(group):
+                block, own = between(slot, sum(slots[:place]), slots[place], len(group) == 1)
+                with block:
+                    Arithmetic(Memory(source, job, tiling, tensors, row, own)).write_job()
+    text = "\n".join([f"def _{name}({', '.join([*tensors, *source.parameters])}):", *source.lines, ""])
+    written = tuple(tensors[tensor] for tensor in dict.fromkeys(s.tensor for job in jobs for s in job.stores))
+    arguments = (*tensors.values(), *source.parameters.values())
+    return Launch(_kernel(f"_{name}", text), programs, tilings[0].warps, arguments, written)
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernel(name: str, text: str) -> Any:
+    return define(name, text, STEPS)

@@ -1,0 +1,75 @@
+"""What a row program means, in plain PyTorch."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formula import FUNCTIONS
+from .values import BOUNDED, CONVERSIONS, LANE, Index, Job, Part, Value, Var, walk
+
+
+def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
+    """Each value is a tensor with an axis for each row variable and a last one for the lanes."""
+    device, rank = tensors[job.stores[0].tensor].device, len(job.rows) + 1
+
+    def axis(var: Var) -> int:
+        return rank - 1 if var.name == LANE else job.rows.index(var)
+
+    def constant(item: float, dtype: torch.dtype) -> Tensor:
+        return torch.full((1,) * rank, item, dtype=dtype, device=device)
+
+    def valid(index: tuple[Index, ...]) -> Tensor | None:
+        skipping = [value.args for value in walk(index) if value.op == "within"]
+        masks = [(of(given) >= 0) & (of(given) < size.constant) for given, size in skipping]
+        return functools.reduce(torch.logical_and, masks) if masks else None
+
+    def load(tensor: Tensor, index: tuple[Index, ...]) -> Tensor:
+        loaded = tensor[tuple(map(of, index))] if index else tensor.to(device).view((1,) * rank)
+        if not tensor.is_floating_point():
+            return loaded.long()
+        loaded = loaded if tensor.dtype == torch.float64 else loaded.float()
+        return loaded if (mask := valid(index)) is None else loaded.where(mask, torch.nan)
+
+    def bounded(op: str, given: Tensor, size: int) -> Tensor:
+        return torch.arange(size, device=device)[given] if op == "wrap" else given.clamp(0, size - 1)
+
+    def typed(value: Value, dtype: torch.dtype) -> Tensor:
+        return (constant(value.args[0], torch.float64) if value.op == "number" else of(value)).to(dtype)
+
+    def function(value: Value) -> Tensor:
+        wide = any(arg.op != "number" and of(arg).dtype == torch.float64 for arg in value.args)
+        dtype = torch.float64 if wide else torch.float32
+        args = [typed(arg, dtype) for arg in value.args]
+        return torch.where(args[0] != 0, *args[1:]) if value.op == "where" else FUNCTIONS[value.op](*args)
+
+    @functools.cache
+    def of(part: Part) -> Tensor:
+        if isinstance(part, Var):
+            return torch.arange(part.extent, device=device).view([-1 if d == axis(part) else 1 for d in range(rank)])
+        if isinstance(part, Index):
+            return sum((of(term) * factor for term, factor in part.terms.items()), constant(part.constant, torch.int64))
+        if part.op == "number":
+            return constant(part.args[0], torch.float32)
+        if part.op == "size":
+            return constant(part.args[0].constant, torch.float32)
+        if part.op == "load":
+            return load(tensors[part.args[0]], part.args[1:])
+        if part.op in BOUNDED:
+            return bounded(part.op, of(part.args[0]), part.args[1].constant)
+        if part.op in CONVERSIONS:
+            converted = typed(part.args[0], CONVERSIONS[part.op])
+            return converted if part.op == "fp64" else converted.float()
+        if part.op == "sum":
+            return torch.broadcast_tensors(*map(of, part.args))[0].sum(list(map(axis, part.args[1:])), keepdim=True)
+        return function(part)
+
+    if all(var.extent for var in job.rows):
+        writes = [torch.broadcast_tensors(of(store.value), *map(of, store.index)) for store in job.stores]
+        for store, (value, *index) in zip(job.stores, writes, strict=True):
+            if (mask := valid(store.index)) is not None:
+                value, *index = (part[mask.expand_as(part)] for part in (value, *index))
+            tensors[store.tensor][tuple(index)] = value.to(tensors[store.tensor].dtype)
+    of.cache_clear()

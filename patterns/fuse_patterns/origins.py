@@ -1,0 +1,186 @@
+"""The ops that only move elements: for each, where an element of its result comes from."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from torch.fx import Node
+
+from fuse_kernels.rows.values import Index
+from fuse_kernels.sizes import Size, hint, same
+
+from .indices import Lost, Ranges
+from .nodes import arguments, aten, is_tensor, prims, source, value
+from .views import RESHAPES
+
+At: TypeAlias = tuple[Index, ...]
+Origin: TypeAlias = tuple[Node, At]
+SPLITS = {aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int}
+SCATTERS = {aten.slice_scatter.default, aten.select_scatter.default}
+
+
+def broadcast(index: At, node: Node) -> At:
+    """The index into an operand that is broadcast to a result with this index."""
+    shape = value(node).shape
+    return tuple(
+        Index() if same(size, 1) else at for size, at in zip(shape, index[len(index) - len(shape) :], strict=True)
+    )
+
+
+def _put(index: At, dim: int, at: Index, insert: bool = False) -> At:
+    dim %= len(index) + insert
+    return (*index[:dim], at, *index[dim + (not insert) :])
+
+
+def _position(given: Any, size: Size, ranges: Ranges) -> Size:
+    """The start of a slice, or the index of a select, counted from the front."""
+    start = 0 if given is None else value(given)
+    start = start + size if hint(start) < 0 else start
+    if ranges.ordered(0, start):
+        return start
+    if ranges.ordered(start, 0):
+        return 0
+    raise Lost("where a slice starts depends on symbolic sizes")
+
+
+def _permute(node: Node, index: At, ranges: Ranges) -> Origin:
+    dims = [dim % len(index) for dim in node.args[1]]  # type: ignore[union-attr, operator]
+    return source(node), tuple(index[dims.index(dim)] for dim in range(len(index)))
+
+
+def _reshape(node: Node, index: At, ranges: Ranges) -> Origin:
+    return source(node), ranges.reshaped(index, value(node).shape, value(source(node)).shape)
+
+
+def _spread(node: Node, index: At, ranges: Ranges) -> Origin:
+    return source(node), broadcast(index, source(node))
+
+
+def _slice(node: Node, index: At, ranges: Ranges) -> Origin:
+    given = arguments(node)
+    dim, start = given["dim"], _position(given["start"], value(source(node)).shape[given["dim"]], ranges)
+    return source(node), _put(index, dim, index[dim] * value(given["step"]) + start)
+
+
+def _select(node: Node, index: At, ranges: Ranges) -> Origin:
+    whole, dim, at = node.args
+    start = _position(at, value(whole).shape[dim], ranges)
+    return source(node), _put(index, dim, Index.of(start), insert=True)  # type: ignore[arg-type]
+
+
+def _part(node: Node, index: At, ranges: Ranges) -> Origin:
+    split, place = source(node), node.args[1]
+    dim, parts = arguments(split)["dim"], value(split)
+    place %= len(parts)  # type: ignore[operator]
+    if split.target is aten.unbind.int:
+        return source(split), _put(index, dim, Index.of(place), insert=True)
+    return source(split), _put(index, dim, index[dim] + sum(part.shape[dim] for part in parts[:place]))
+
+
+def _flip(node: Node, index: At, ranges: Ranges) -> Origin:
+    for dim in node.args[1]:  # type: ignore[union-attr]
+        index = _put(index, dim, index[dim] * -1 + (value(node).shape[dim] - 1))  # type: ignore[arg-type, index]
+    return source(node), index
+
+
+def _repeat(node: Node, index: At, ranges: Ranges) -> Origin:
+    shape = value(source(node)).shape
+    pairs = zip(index[len(index) - len(shape) :], shape, strict=True)
+    return source(node), tuple(ranges.divided(at, size)[1] for at, size in pairs)
+
+
+def _cat(node: Node, index: At, ranges: Ranges) -> Origin:
+    given, start = arguments(node), 0
+    parts = [part for part in given["tensors"] if value(part).ndim == len(index)]  # an empty one may have rank 1
+    dim = given["dim"]
+    for part in parts:
+        end = start + value(part).shape[dim]
+        if ranges.inside(index[dim], start, end):
+            return part, _put(index, dim, index[dim] - start)
+        start = end
+    raise Lost("where its parts meet depends on symbolic sizes")
+
+
+def _slice_scatter(node: Node, index: At, ranges: Ranges) -> Origin:
+    given = arguments(node)
+    dim, part = given["dim"], given["src"]
+    at = ranges.every(index[dim] - _position(given["start"], value(node).shape[dim], ranges), value(given["step"]))
+    if at is not None and ranges.inside(at, 0, value(part).shape[dim]):
+        return part, _put(index, dim, at)
+    return source(node), index
+
+
+def _select_scatter(node: Node, index: At, ranges: Ranges) -> Origin:
+    given = arguments(node)
+    dim = given["dim"] % len(index)
+    start = _position(given["index"], value(node).shape[dim], ranges)
+    if ranges.inside(index[dim], start, start + 1):
+        return given["src"], (*index[:dim], *index[dim + 1 :])
+    return source(node), index
+
+
+def window(scatter: Node, index: At, ranges: Ranges) -> At:
+    """Where a scatter puts the element that its source has at `index`."""
+    given = arguments(scatter)
+    dim, size = given["dim"], value(scatter).shape[given["dim"]]
+    if scatter.target is aten.select_scatter.default:
+        return _put(index, dim, Index.of(_position(given["index"], size, ranges)), insert=True)
+    return _put(index, dim, index[dim] * value(given["step"]) + _position(given["start"], size, ranges))
+
+
+def _copy(node: Node, index: At, ranges: Ranges) -> Origin:
+    copied: Any = node.args[1]
+    return copied, broadcast(index, copied)
+
+
+MOVES: dict[Any, Callable[[Node, At, Ranges], Origin]] = {
+    **dict.fromkeys(RESHAPES, _reshape),
+    **dict.fromkeys((aten.expand.default, aten.clone.default, aten.alias.default), _spread),
+    **dict.fromkeys((prims.rev.default, aten.flip.default), _flip),
+    aten.permute.default: _permute,
+    aten.slice.Tensor: _slice,
+    aten.select.int: _select,
+    aten.repeat.default: _repeat,
+    aten.cat.default: _cat,
+    aten.slice_scatter.default: _slice_scatter,
+    aten.select_scatter.default: _select_scatter,
+    aten.copy.default: _copy,
+}
+
+
+def is_move(node: Node) -> bool:
+    """Whether `origin` knows it. A split counts, though only its parts have elements."""
+    if node.target is operator.getitem:
+        return source(node).target in SPLITS
+    inputs = [value(given) for given in node.all_input_nodes if is_tensor(given)]
+    return node.target in SPLITS or (node.target in MOVES and all(t.device == value(node).device for t in inputs))
+
+
+def origin(node: Node, index: At, ranges: Ranges) -> Origin:
+    return (_part if node.target is operator.getitem else MOVES[node.target])(node, index, ranges)
+
+
+def _indexed_axes(indices: Sequence[Node | None]) -> tuple[list[int], slice]:
+    """The axes that have an index tensor, and where the axes of those tensors stand in the result."""
+    dims = [dim for dim, given in enumerate(indices) if given is not None]
+    first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    return dims, slice(first, first + max(value(indices[dim]).ndim for dim in dims))
+
+
+def gathered_shape(base: Node, indices: Sequence[Node | None]) -> tuple[Size, ...]:
+    dims, own = _indexed_axes(indices)
+    shapes = [value(indices[dim]).shape[::-1] for dim in dims]
+    sizes = [next((n for n in each if not same(n, 1)), 1) for each in itertools.zip_longest(*shapes, fillvalue=1)]
+    others = [size for dim, size in enumerate(value(base).shape) if dim not in dims]
+    return (*others[: own.start], *sizes[::-1], *others[own.start :])
+
+
+def gathered(base: Node, indices: Sequence[Node | None], index: At, integer: Callable[[Node, At, Size], Index]) -> At:
+    """The element of `base` that `base[indices]` has at `index`. `integer` reads an index tensor, for an axis of a size."""
+    dims, axes = _indexed_axes(indices)
+    own, others = index[axes], iter((*index[: axes.start], *index[axes.stop :]))
+    return tuple(
+        integer(given, broadcast(own, given), size) if dim in dims and (given := indices[dim]) else next(others)
+        for dim, size in enumerate(value(base).shape)
+    )

@@ -1,0 +1,112 @@
+"""The family qk_norm_rope: a rotation with the norms around it, or a norm that attention reads with no rotation."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from torch.fx import Node
+
+from fuse_kernels.sizes import same_shape
+
+from .indices import Lost
+from .nodes import aten, is_fusible, numel, readers, value
+from .regions import cone, data_inputs, ends_after
+from .rotations import Rotation, rotation_at
+from .row_sites import QK_NORM_ROPE, RowSite, best_of, traced
+from .stores import write_at
+from .tracing import can_follow
+from .written_norms import row_norm
+
+NEARBY = 32  # nodes between the write of k and that of v
+
+
+def site_at(node: Node, claimed: Collection[Node]) -> RowSite | None:
+    """The site of the rotation whose sum `node` is."""
+    rotation = rotation_at(node)
+    if rotation is None:
+        return None
+    origins = _origins(rotation.input)
+    enough = min(2 * numel(node), numel(rotation.input))  # or else it is only a weighted sum of two slices
+    whole = value(node).is_complex() or numel(node) >= enough
+    ends = [end for end in ends_after(node, origins, claimed) if whole or numel(end) >= enough]
+    return _widest(node, ends, [node, rotation.input], rotation, claimed) if ends else None
+
+
+def unrotated_site_at(node: Node, claimed: Collection[Node]) -> RowSite | None:
+    """The site of the norm whose statistics `node` computes, if attention reads its result."""
+    norm = row_norm(node)
+    ends = ends_after(norm.result, (), claimed) if norm else []
+    if norm is None or not ends or not _reaches_attention(ends[-1]):
+        return None
+    return _widest(node, ends, [norm.result, norm.input], None, claimed)
+
+
+def _origins(node: Node) -> set[Node]:
+    """It, and what it is a view or a copy of."""
+    found = {node}
+    while can_follow(node) and len(inputs := data_inputs(node)) == 1:
+        found.add(node := inputs[0])
+    return found
+
+
+def _reaches_attention(end: Node) -> bool:
+    """An attention op, a batched product with a head axis, or a cache."""
+    names = [str(reader.target) for reader in readers(end)]
+    with_heads = value(end).ndim == 4 and any(reader.target is aten.bmm.default for reader in readers(end))
+    return with_heads or any("attention" in name for name in names) or any(map(write_at, readers(end)))
+
+
+def _widest(
+    core: Node, ends: Sequence[Node], cores: Sequence[Node], rotation: Rotation | None, claimed: Collection[Node]
+) -> RowSite:
+    """The site up to the farthest end that can be traced; failing that, one that starts at the rotation's input."""
+
+    def attempts() -> Iterator[Callable[[], RowSite]]:
+        yield from (partial(traced, [end], cores, claimed) for end in reversed(ends))
+        if rotation:
+            yield from (partial(traced, [end], cores, {*claimed, rotation.input}) for end in reversed(ends))
+
+    site = best_of(attempts(), cone(ends[:1], stop=claimed))
+    return _described(_with_value_write(site), core, rotation)
+
+
+def _with_value_write(site: RowSite) -> RowSite:
+    """Beside k, v goes into its cache as it is. That would take a launch of its own."""
+    for write in site.writes[:1]:
+        for node in _around(write.node):
+            other = write_at(node)
+            if other and node not in site.nodes and same_shape(other.shape[:-1], write.shape[:-1]):
+                try:
+                    copy = traced([], [], writes=[other])
+                except Lost:
+                    continue
+                is_copy = not any(is_fusible(given) and numel(given) >= numel(other.written) for given in copy.inputs)
+                if is_copy and site.joined(copy).is_one_step():
+                    return site.joined(copy)
+    return site
+
+
+def _around(node: Node) -> Iterator[Node]:
+    before = after = node
+    for _ in range(NEARBY):
+        before, after = before.prev, after.next
+        yield from (after, before)
+
+
+def _described(site: RowSite, core: Node, rotation: Rotation | None) -> RowSite:
+    norms = {node: norm for node in sorted(site.nodes) if (norm := row_norm(node))}
+    inner = {node for norm in norms.values() for node in norm.nodes}
+    joins = [node for node in site.nodes if node.target is aten.cat.default and not _joins_lanes(node)]
+    steps = {
+        "add": any(node.target is aten.add.Tensor and node < min(inner) for node in site.nodes) if inner else False,
+        "norm": bool(norms),
+        "complex rotation" if value(core).is_complex() else "rotation": rotation is not None,
+        "cat": bool(joins),
+        "cache write": bool(site.writes),
+    }
+    anchors = tuple((QK_NORM_ROPE, node) for node in norms or [core])
+    return replace(site, anchors=anchors, steps=tuple(name for name, done in steps.items() if done))
+
+
+def _joins_lanes(cat: Node) -> bool:
+    return not same_shape(value(cat).shape[-1:], value(cat.args[0][0]).shape[-1:])  # type: ignore[index]

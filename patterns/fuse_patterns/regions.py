@@ -1,0 +1,190 @@
+"""How far a row op reaches around its core: where its results are, and which nodes it takes in."""
+
+import heapq
+from collections.abc import Collection, Iterable, Iterator
+
+from torch.fx import Node
+
+from fuse_kernels.sizes import dimension_order, is_dense
+
+from .nodes import (
+    arguments,
+    aten,
+    escapes,
+    is_cast,
+    is_fusible,
+    is_identity,
+    is_tensor,
+    is_view,
+    is_widening,
+    numel,
+    readers,
+    source,
+    users,
+    value,
+)
+from .origins import SCATTERS, is_move
+from .stores import Write, write_at
+from .tracing import COMPLEX, CONSTANTS, GATHERS, NORMS, SUMS, VARIANCES, can_follow
+
+FARTHEST = 64  # nodes after a core
+MOST_NODES = 1024
+LONGEST_OPERAND = 10  # nodes
+BROADCASTS = (aten.expand.default, aten.repeat.default)
+
+
+def data_inputs(node: Node) -> list[Node]:
+    """The inputs whose elements a node passes on or computes with."""
+    inputs = [node.args[1]] if node.target is aten.copy.default else node.all_input_nodes
+    inputs = [source(node)] if node.target in GATHERS else inputs
+    return [given for given in inputs if is_tensor(given) or isinstance(value(given), tuple | list)]  # type: ignore[misc]
+
+
+def is_free(node: Node) -> bool:
+    """Whether it has its input's values, and Inductor would spend no kernel on it."""
+    copies = node.target is aten.clone.default and "memory_format" in node.kwargs
+    return is_widening(node) or (is_identity(node) and not copies) or (is_view(node) and is_move(node))
+
+
+def holds_values(node: Node) -> bool:
+    """Whether it is a real tensor with memory of its own, which a result of an op can stand in for."""
+    own = not is_view(node) or node.target is aten.view_as_real.default
+    return is_tensor(node) and own and value(node).is_floating_point()
+
+
+def can_be_result(node: Node) -> bool:
+    tensor = value(node)
+    return holds_values(node) and tensor.ndim > 0 and is_dense(tensor, dimension_order(tensor))
+
+
+def ends_after(core: Node, origins: Collection[Node] = (), stop: Collection[Node] = ()) -> list[Node]:
+    """The nodes through which alone the values of `core` go on, from `core` itself to the farthest.
+
+    An assignment is passed only if it fills a new tensor or one of `origins`, since an op would copy all of it.
+    """
+    ends, reached, pending = [], {core}, [core]
+    while pending and len(reached) < FARTHEST:
+        node = heapq.heappop(pending)
+        if node is not core and (node in stop or not _continues(node, reached, origins)):
+            break
+        if not pending and numel(node) >= numel(core) and holds_values(node):
+            ends.append(node)
+        for user in set(users(node)) - reached:
+            reached.add(user)
+            heapq.heappush(pending, user)
+    return ends
+
+
+def branches_after(start: Collection[Node], stop: Collection[Node], copies: bool) -> list[Node]:
+    """Of `start` and all that can be computed from it in one step, the results that others need.
+
+    Work that only feeds other pointwise work is left to that. `copies` says whether a cat or a clone may be passed.
+    """
+    group, waiting = set(start), set()  # the waiting ones need something from outside the group first
+    pending = sorted({user for node in start for user in users(node)} - group)
+    while pending and len(group) + len(waiting) < len(start) + 2 * FARTHEST:
+        node = pending.pop(0)
+        is_copy = is_move(node) and not is_view(node) and not is_free(node)
+        joins = node not in stop and waiting.isdisjoint(node.all_input_nodes) and (copies or not is_copy)
+        (group if joins and _continues(node, group, ()) else waiting).add(node)
+        pending = sorted({*pending, *users(node)} - group)
+
+    def is_result(node: Node) -> bool:
+        return not group.issuperset(users(node))
+
+    def is_better_outside(node: Node) -> bool:
+        following = [reader for reader in readers(node) if reader not in group]
+        if not can_be_result(node) or (is_free(node) and not escapes(node) and not is_widening(node)):
+            return True
+        return all(map(is_fusible, following)) and (
+            is_free(node) or (node not in start and group.isdisjoint(node.users))
+        )
+
+    for node in sorted(group, reverse=True):
+        if is_result(node) and is_better_outside(node):
+            group.remove(node)
+    return sorted(filter(is_result, group))
+
+
+def _continues(node: Node, reached: Collection[Node], origins: Collection[Node]) -> bool:
+    if not can_follow(node) or node.target in GATHERS:
+        return False
+    if node.target in SCATTERS:
+        base = node
+        while is_move(base) and base.target is not aten.cat.default and base not in origins:
+            base = source(base)
+        return base in origins or base.target in CONSTANTS
+    if node.target in SUMS or node.target in VARIANCES:
+        return [dim % value(source(node)).ndim for dim in arguments(node)["dim"] or ()] == [
+            value(source(node)).ndim - 1
+        ]
+    return (
+        is_move(node)
+        or node.target in COMPLEX
+        or numel(node) <= max(numel(given) for given in node.all_input_nodes if given in reached)
+    )
+
+
+def writes_of(end: Node) -> Iterator[tuple[Write, set[Node]]]:
+    """The writes of these values into graph inputs, each with the nodes on the way."""
+    for user in users(end):
+        if (write := write_at(user)) and write.written is end:
+            yield write, set()
+        elif is_tensor(user) and len(users(user)) == 1 and data_inputs(user) == [end]:
+            if is_cast(user) or (is_move(user) and user.target not in SCATTERS):
+                yield from ((write, way | {user}) for write, way in writes_of(user))
+
+
+def cone(roots: Iterable[Node], replaced: Collection[Node] = (), stop: Collection[Node] = ()) -> set[Node]:
+    """`roots`, and the nodes that nothing would need once those and `replaced` were gone."""
+    owned = set(roots)
+    pending = sorted({given for node in (*owned, *replaced) for given in node.all_input_nodes} - owned)
+    while pending and len(owned) < MOST_NODES:
+        node = pending.pop()
+        if node not in stop and all(user in owned or user in replaced for user in users(node)) and can_follow(node):
+            owned.add(node)
+            pending = sorted({*pending, *node.all_input_nodes} - owned)
+    return owned
+
+
+def main_part(owned: Collection[Node], cores: Iterable[Node]) -> set[Node]:
+    """The owned nodes that carry the data of `cores`, or are computed from it: not those that build a table."""
+    main = set(cores)
+    for node in sorted(owned, reverse=True):
+        if node in main:
+            moved = is_move(node) and node.target not in BROADCASTS
+            inputs = [source(node)] if node.target in NORMS else data_inputs(node)
+            main.update(given for given in inputs if moved or 2 * numel(given) >= numel(node))
+    for node in sorted(owned):
+        if node.target in CONSTANTS or any(given in main for given in data_inputs(node)):
+            main.add(node)
+    return {node for node in main if node in owned}
+
+
+def with_operands(inside: Collection[Node], read: Iterable[Node] = ()) -> set[Node]:
+    """And the steps, such as a cast, `1 + w` or a gather, that would otherwise take a launch to prepare an operand."""
+    operands = {given for node in inside for given in data_inputs(node)}.union(read).difference(inside)
+    return set(inside).union(*(_prepared(operand, LONGEST_OPERAND) or () for operand in operands))
+
+
+def _prepared(node: Node, depth: int) -> set[Node] | None:
+    """The nodes between tensors that are in memory anyway and this one, or None if there is no such short way."""
+    if not can_follow(node):
+        return set() if not is_fusible(node) or _has_many_readers(node) else None
+    inputs = data_inputs(node)
+    if node.target is aten.clone.default and not is_free(node) and inputs[0].target not in BROADCASTS:
+        return set()  # a transposition
+    viewed = is_view(node) and is_move(node)
+    free = node.target in COMPLEX or (is_free(node) and not viewed)
+    if not (viewed or free or (is_fusible(node) and all(map(is_fusible, readers(node)))) or node.target in GATHERS):
+        return set()
+    earlier = _prepared(inputs[0], depth - 1) if depth and len(inputs) == 1 else None
+    if earlier is not None:
+        return earlier | {node} if earlier or not viewed else earlier
+    if len(inputs) == 1:
+        return {node} if free else None
+    return set() if _has_many_readers(node) else None
+
+
+def _has_many_readers(node: Node) -> bool:
+    return len(set(readers(node))) > 1

@@ -1,0 +1,96 @@
+"""A site for the row op: a region of the graph, as jobs."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from fuse_kernels.rows.values import Job, Store
+
+from .indices import Lost
+from .jobs import along_memory, jobs_of, pieces_of
+from .nodes import can_wait, users, value
+from .regions import can_be_result, cone, main_part, with_operands, writes_of
+from .stores import Write
+from .tracing import Tracer
+
+GATED_RESIDUAL, QK_NORM_ROPE, RMS_NORM, SWIGLU = "gated_residual", "qk_norm_rope", "rms_norm", "swiglu"
+
+
+@dataclass(frozen=True)
+class RowSite:
+    anchors: tuple[tuple[str, Node], ...]  # each is an entry of the report: a family, and a line in the model
+    nodes: frozenset[Node]  # those that the op does away with
+    ends: tuple[Node, ...] = ()  # those that its results replace
+    writes: tuple[Write, ...] = ()
+    jobs: tuple[Job, ...] = ()
+    preparing: frozenset[Node] = frozenset()  # steps towards its operands, which it repeats if others need them
+    steps: tuple[str, ...] = ()  # what it does, in the user's terms
+    lost: str | None = None  # why it has no jobs
+
+    @property
+    def results(self) -> list[Node]:
+        return [*self.ends, *(write.result for write in self.writes)]
+
+    @property
+    def inputs(self) -> list[Node]:
+        return list(dict.fromkeys(load.args[0] for job in self.jobs for load in job.loads))
+
+    @property
+    def family(self) -> str:
+        return self.anchors[0][0]
+
+    def joined(self, other: "RowSite") -> "RowSite":
+        fields = ("anchors", "ends", "writes", "jobs")
+        longer = {name: getattr(self, name) + getattr(other, name) for name in fields}
+        return replace(self, nodes=self.nodes | other.nodes, preparing=self.preparing | other.preparing, **longer)
+
+    def is_one_step(self) -> bool:
+        """Whether one op, at the last of its results, can read all of its inputs and supply all of them."""
+        bases = [write.base for write in self.writes]
+        apart = len(set(bases)) == len(bases) and set(bases).isdisjoint(self.inputs)
+        return apart and can_wait(self.results, self.inputs, max(self.results), gone=self.nodes)
+
+
+def traced(
+    ends: Sequence[Node], cores: Iterable[Node], stop: Collection[Node] = (), writes: Sequence[Write] = ()
+) -> RowSite:
+    """The site that computes `ends` and stores them wherever the graph does. Raises Lost if there is none.
+
+    It reaches back from the `cores` as far as nothing else needs a node, but not into `stop`.
+    """
+    found = [pair for end in ends for pair in writes_of(end)]
+    writes = [*(write for write, _ in found), *writes]
+    replaced = {node for write in writes for node in write.nodes}
+    owned = cone([*ends, *(node for _, way in found for node in way)], replaced, stop)
+    main = main_part(owned, [*ends, *cores])
+    tracer = Tracer(with_operands(main, [write.written for write in writes]))
+    kept = [end for end in ends if not users(end) or any(u not in main and u not in replaced for u in users(end))]
+    if not all(map(can_be_result, kept)):
+        raise Lost("its result has strides that the op cannot give it")
+    pieces = [
+        piece
+        for end in kept
+        for piece in pieces_of(value(end).shape, lambda index, end=end: Store(end, index, tracer.at(end, index)))  # type: ignore[misc]
+    ]
+    for write in writes:
+        pieces += pieces_of(write.shape, lambda index, write=write: write.store(tracer, index))  # type: ignore[misc]
+    preparing = frozenset(tracer.inside) - main
+    site = RowSite((), frozenset(main | replaced), tuple(kept), tuple(writes), tuple(jobs_of(pieces)), preparing)
+    if not site.inputs or not site.is_one_step():
+        raise Lost("one of its results is needed before one of its operands is known")
+    return site
+
+
+def best_of(attempts: Iterable[Callable[[], RowSite]], nodes: Iterable[Node]) -> RowSite:
+    """The first that can be traced, unless only a later one runs along memory. With none, `nodes` and the reason."""
+    found, reason = [], "nothing uses its result"
+    for attempt in attempts:
+        try:
+            found.append(attempt())
+        except Lost as lost:
+            reason = str(lost)
+        else:
+            if all(map(along_memory, found[-1].jobs)):
+                return found[-1]
+    return found[0] if found else RowSite((), frozenset(nodes), lost=reason)

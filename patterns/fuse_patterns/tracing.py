@@ -1,0 +1,306 @@
+"""Following lanes: an element of a node, as a value over elements of the tensors in front of a region.
+
+No spelling is listed here. A rotation is whatever the moves and products of the graph make of its input.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fuse_kernels.rows.values import CONVERSIONS, HEAD, LANE, Index, Value, Var, number, walk
+from fuse_kernels.sizes import Size, hint, same
+
+from .expressions import Call, arithmetic, unrounded
+from .indices import Lost, Ranges, Split, pieces, renamed, unrolled, whole
+from .nodes import arguments, aten, is_cast, is_identity, is_number, is_tensor, is_view, prims, source, value
+from .origins import At, broadcast, gathered, is_move, origin
+
+CONVERSION_TO = {dtype: name for name, dtype in CONVERSIONS.items()}
+NORMS = {aten.native_layer_norm.default, aten._fused_rms_norm.default}
+SUMS = {aten.sum.dim_IntList, aten.mean.dim}
+VARIANCES = {aten.var.correction, aten.var_mean.correction}
+GATHERS = {aten.index.Tensor, aten._unsafe_index.Tensor, aten.embedding.default}
+FILLED = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # with the place of the argument that is the value
+CONSTANTS = {aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default, *FILLED}
+CONJUGATES = {aten._conj.default, aten.conj_physical.default, aten._conj_physical.default}
+COMPLEX = {aten.view_as_complex.default, aten.view_as_real.default, aten.complex.default, *CONJUGATES}
+SHORT_SUM = 4  # terms; up to here a sum is written out
+
+
+def can_follow(node: Node) -> bool:
+    """Whether a `Tracer` can look inside the node."""
+    if node.op != "call_function":
+        return False
+    if node.target is operator.getitem and not is_move(node):
+        whole_op = source(node).target
+        return (whole_op in NORMS and node.args[1] == 0) or whole_op is aten.var_mean.correction
+    tensors = [value(given) for given in (node, *node.all_input_nodes) if is_tensor(given)]
+    if any(hint(size) is None for tensor in tensors for size in tensor.shape):
+        return False
+    if is_tensor(node) and value(node).dtype.to_real() not in CONVERSION_TO:
+        return False
+    if node.target in NORMS or node.target in SUMS or node.target in VARIANCES:
+        constants = [given for name, given in arguments(node).items() if name in ("eps", "correction")]
+        return value(source(node)).dtype in CONVERSION_TO and not any(isinstance(c, Node) for c in constants)
+    if node.target in GATHERS:
+        return indexes_by_position(index_tensors(node)) and all(t.device == value(node).device for t in tensors)
+    if node.target in CONSTANTS:
+        return is_number(_filling(node)) and math.isfinite(_filling(node))
+    if is_move(node) or node.target in COMPLEX:
+        return True
+    if any(tensor.is_complex() for tensor in tensors):
+        multiplies = node.target is aten.mul.Tensor and all(map(is_tensor, node.args))
+        return multiplies or (is_cast(node) and value(node).is_complex())
+    known = node.target is aten.where.self or arithmetic(node) is not None
+    return known and all(t.dtype in CONVERSION_TO or not t.is_floating_point() for t in tensors)
+
+
+def _filling(constant: Node) -> Any:
+    return constant.args[FILLED[constant.target]] if constant.target in FILLED else 0
+
+
+def why_not_followed(nodes: Collection[Node]) -> str:
+    tensors = [value(given) for node in nodes for given in (node, *node.all_input_nodes) if is_tensor(given)]
+    if any(hint(size) is None for tensor in tensors for size in tensor.shape):
+        return "its size depends on the data"
+    odd = [tensor.dtype for tensor in tensors if tensor.dtype not in CONVERSION_TO]
+    return f"the kernels take fp16, bf16, fp32 and fp64, not {odd[0]}" if odd else "it is part of another site"
+
+
+def indexes_by_position(indices: Collection[Node | None]) -> bool:
+    """And not by a mask."""
+    return any(indices) and all(map(_is_whole, filter(None, indices)))
+
+
+def index_tensors(gather: Node) -> list[Any]:
+    return [gather.args[1]] if gather.target is aten.embedding.default else list(gather.args[1])  # type: ignore[arg-type]
+
+
+def converted(given: Value, old: torch.dtype, new: torch.dtype) -> Value:
+    """A value is held in fp32 or fp64, so to widen a 16-bit one takes no step."""
+    old, new = old.to_real(), new.to_real()
+    exact = old == new or (new == torch.float32 and old != torch.float64)
+    return given if exact else Value(CONVERSION_TO[new], given)
+
+
+def _accumulated(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype.to_real() == torch.float64 else torch.float32
+
+
+def _total(terms: list[Value]) -> Value:
+    return functools.reduce(functools.partial(Value, "add"), terms)
+
+
+class Tracer:
+    """Looks inside the nodes of `inside`, and through views. A complex element has one more index: its part."""
+
+    def __init__(self, inside: Collection[Node]) -> None:
+        self.inside = inside
+        near = [given for node in inside for given in (node, *node.all_input_nodes) if is_tensor(given)]
+        self.ranges = Ranges(size for node in near for size in value(node).shape)
+        self.known: dict[tuple[Node, At, int | None], Value] = {}
+
+    def at(self, node: Node, index: At, part: int | None = None) -> Value:
+        if (node, index, part) not in self.known:
+            self.known[node, index, part] = self._at(node, index, part)
+        return self.known[node, index, part]
+
+    def _at(self, node: Node, index: At, part: int | None) -> Value:
+        if part is not None and not value(node).is_complex():
+            return number(0) if part else self.at(node, index)
+        if node not in self.inside:
+            if viewed := self._viewed(node, index):
+                return self.at(*viewed, part)
+            return Value("load", node, *index, *([] if part is None else [Index.of(part)]))
+        if is_move(node):
+            given, index = origin(node, index, self.ranges)
+            return self._operand(given, index, value(node).dtype, part)
+        if node.target in GATHERS:
+            return self.at(source(node), gathered(source(node), index_tensors(node), index, self.position), part)
+        if node.target in CONSTANTS:
+            return converted(number(0 if part else _filling(node)), torch.float32, value(node).dtype)
+        if node.target is aten.view_as_real.default:
+            if index[-1].terms:
+                raise unrolled(_variable(index[-1]))
+            return self.at(source(node), index[:-1], index[-1].constant)
+        if part is not None:
+            return self._complex(node, index, part)
+        whole_op = source(node) if node.target is operator.getitem else node
+        steps = (
+            self._norm if whole_op.target in NORMS else self._moment if whole_op.target in SUMS | VARIANCES else None
+        )
+        dtype = value(node).dtype
+        if is_cast(node):
+            return self._operand(source(node), index, dtype)
+        if node.target is aten.where.self:
+            mask, *sides = (self._arithmetic(given, node, index) for given in node.args)
+            return converted(Value("where", mask, *sides), _accumulated(dtype), dtype)
+        computed = steps(node, whole_op, index) if steps else self._arithmetic(unrounded(arithmetic(node)), node, index)
+        exact = computed.op in ("neg", "abs") or is_identity(node)
+        return computed if exact else converted(computed, _accumulated(dtype), dtype)
+
+    def _viewed(self, node: Node, index: At) -> tuple[Node, At] | None:
+        """Outside the region, only as far as no range must be split for it."""
+        if node.op != "call_function" or not (is_view(node) and is_move(node)):
+            return None
+        if any(hint(size) is None for given in node.all_input_nodes if is_tensor(given) for size in value(given).shape):
+            return None
+        try:
+            return origin(node, index, self.ranges)
+        except (Split, Lost):
+            return None
+
+    def _operand(self, node: Node, index: At, dtype: torch.dtype, part: int | None = None) -> Value:
+        return converted(self.at(node, index, part), value(node).dtype, dtype)
+
+    def _arithmetic(self, step: Any, node: Node, index: At) -> Value:
+        if isinstance(step, Call):
+            return Value(step.function, *(self._arithmetic(arg, node, index) for arg in step.args))
+        if not isinstance(step, Node):
+            return number(step)
+        given, dtype = value(step), value(node).dtype
+        scalar = given.is_cpu and not given.ndim  # PyTorch does not round it to the other operand's dtype
+        return self._operand(step, broadcast(index, step), _accumulated(dtype) if scalar else dtype)
+
+    def _complex(self, node: Node, index: At, part: int) -> Value:
+        def operand(place: int, part: int | None) -> Value:
+            given: Any = node.args[place]
+            return self._operand(given, broadcast(index, given), value(node).dtype, part)
+
+        if node.target is aten.view_as_complex.default:
+            return self.at(source(node), (*index, Index.of(part)))
+        if node.target is aten.complex.default:
+            return operand(part, None)
+        if node.target is not aten.mul.Tensor:
+            return Value("neg", operand(0, part)) if part and node.target in CONJUGATES else operand(0, part)
+        products = (Value("mul", operand(0, own), operand(1, own ^ part)) for own in (0, 1))
+        return converted(Value("add" if part else "sub", *products), _accumulated(value(node).dtype), value(node).dtype)
+
+    # Reductions
+
+    def _sum(self, node: Node, index: At, axes: list[int], term: Callable[[Value], Value]) -> Value:
+        """Of a function of the node's elements, along `axes`."""
+        shape, dtype = value(node).shape, _accumulated(value(node).dtype)
+
+        def at(along: At) -> Value:
+            full = [along[axes.index(dim)] if dim in axes else given for dim, given in enumerate(index)]
+            return term(self._operand(node, tuple(full), dtype))
+
+        sizes = [shape[axis] for axis in axes]
+        if isinstance(count := math.prod(sizes), int) and 0 < count <= SHORT_SUM:
+            return _total([at(tuple(map(Index.of, each))) for each in itertools.product(*map(range, sizes))])
+
+        def closed(along: At) -> Value:
+            body = at(along)
+            own = sorted(frozenset().union(*(i.free for i in along)), key=lambda var: _significance(var, along))
+            if pairs := [var for var in own if same(var.extent, 2)][: len(own) - 1]:
+                raise unrolled(pairs[0])
+            if len(own) > 2 or (len(own) == 2 and not isinstance(own[1].extent, int)):
+                raise Lost("its statistics span too many separate axes")
+            if own and any(inner.op == "sum" and own[0] in inner.free for inner in walk([body])):
+                raise Lost("one of its sums lies across another")
+            bound = [Var(name, var.extent) for name, var in zip((LANE, HEAD), own, strict=False)]
+            body = renamed(body, dict(zip(own, bound, strict=True)))
+            return Value("sum", body, *bound) if bound else body
+
+        return _total([found for _, found in pieces(whole(sizes, f"{node.name}_"), closed)])
+
+    def _mean(self, node: Node, index: At, axes: list[int], term: Callable[[Value], Value], less: float = 0) -> Value:
+        count = math.prod(value(node).shape[axis] for axis in axes)
+        divisor = number(count - less) if isinstance(count, int) else Value("size", Index.of(count))
+        divisor = divisor if isinstance(count, int) or not less else Value("sub", divisor, number(less))
+        return Value("div", self._sum(node, index, axes, term), divisor)
+
+    def _variance(self, node: Node, index: At, axes: list[int], mean: Value | None, correction: float = 0) -> Value:
+        def square(x: Value) -> Value:
+            x = Value("sub", x, mean) if mean else x
+            return Value("mul", x, x)
+
+        return self._mean(node, index, axes, square, correction)
+
+    def _moment(self, node: Node, whole_op: Node, index: At) -> Value:
+        given, x = arguments(whole_op), source(whole_op)
+        rank = value(x).ndim
+        axes = sorted({dim % max(rank, 1) for dim in given["dim"] or range(rank)})[:rank]
+        if not given["keepdim"]:
+            kept = iter(index)
+            index = tuple(Index() if dim in axes else next(kept) for dim in range(rank))
+        if whole_op.target is aten.sum.dim_IntList:
+            return self._sum(x, index, axes, lambda x: x)
+        mean = self._mean(x, index, axes, lambda x: x)
+        if whole_op.target is aten.mean.dim or (node is not whole_op and node.args[1] == 1):
+            return mean
+        return self._variance(x, index, axes, mean, 1 if given["correction"] is None else given["correction"])
+
+    def _norm(self, node: Node, whole_op: Node, index: At) -> Value:
+        given, x, dtype = arguments(whole_op), source(whole_op), _accumulated(value(node).dtype)
+        axes = list(range(len(index)))[-len(given["normalized_shape"]) :]
+        centred = whole_op.target is aten.native_layer_norm.default
+        mean = self._mean(x, index, axes, lambda x: x) if centred else None
+        eps = number(torch.finfo(dtype).eps if given["eps"] is None else given["eps"])
+        scale = Value("rsqrt", Value("add", self._variance(x, index, axes, mean), eps))
+        result = self._operand(x, index, dtype)
+        result = Value("mul", Value("sub", result, mean) if mean else result, scale)
+        for function, parameter in (("mul", given["weight"]), ("add", given.get("bias"))):
+            if parameter is not None:
+                result = Value(function, result, self._operand(parameter, broadcast(index, parameter), dtype))
+        return result
+
+    # Integers
+
+    def position(self, node: Node, index: At, size: Size) -> Index:
+        """An element of an index tensor, for an axis of that size."""
+        at = self._integer(node, index)
+        bounds = at.bounds()
+        if bounds and self.ranges.ordered(0, bounds[0]) and self.ranges.ordered(bounds[1] + 1, size):
+            return at
+        return Index.of(Value("wrap", at, Index.of(size)))
+
+    def _integer(self, node: Any, index: At, depth: int = 8) -> Index:
+        """Counting and shifting are done in the kernel, since a tensor for their result would take a launch."""
+        if not is_tensor(node):
+            return Index.of(value(node))
+
+        def operand(place: int) -> Index:
+            given = node.args[place]
+            return self._integer(given, broadcast(index, given) if is_tensor(given) else (), depth - 1)
+
+        whole_numbers = all(_is_whole(given) for given in node.args if isinstance(given, Node | float))
+        if viewed := self._viewed(node, index):
+            return self._integer(*viewed, depth)
+        if depth and whole_numbers:
+            if node.target is prims.iota.default:
+                return index[0] * value(node.kwargs["step"]) + value(node.kwargs["start"])
+            if node.target in (aten.add.Tensor, aten.sub.Tensor) and not node.kwargs:
+                return operand(0) + operand(1) * (1 if node.target is aten.add.Tensor else -1)
+            if node.target is aten.mul.Tensor and not is_tensor(node.args[1]):
+                return operand(0) * value(node.args[1])
+            if is_cast(node) and value(node).dtype == torch.int64:
+                return operand(0)
+            if node.target in (aten.fmod.Scalar, aten.remainder.Scalar):  # as in a roll
+                bounds, size = operand(0).bounds(), value(node.args[1])
+                if bounds and self.ranges.ordered(0, bounds[0]) and self.ranges.ordered(1, size):
+                    return self.ranges.divided(operand(0), size)[1]
+        return Index.of(Value("load", node, *index))
+
+
+def _is_whole(given: Any) -> bool:
+    given = value(given)
+    return isinstance(given, torch.SymInt) or (torch.is_tensor(given) and given.dtype in (torch.int32, torch.int64))
+
+
+def _variable(index: Index) -> Var:
+    term = next(iter(index.terms))
+    if not (isinstance(term, Var) and isinstance(term.extent, int)):
+        raise Lost("an index from data reaches into its parts")
+    return term
+
+
+def _significance(var: Var, index: At) -> tuple[int, int]:
+    return next((-dim, abs(hint(at.terms[var]))) for dim, at in enumerate(index) if var in at.terms)

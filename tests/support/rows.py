@@ -1,0 +1,45 @@
+"""The row kernels beside their reference, for whatever programs a test's graph runs."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import torch
+
+from fuse_kernels.rows.op import Rows
+
+
+def assert_same(got, want):
+    """Only the order of a sum may differ, which seldom survives a rounding."""
+    assert (got.shape, got.stride(), got.dtype) == (want.shape, want.stride(), want.dtype)
+    tolerance = {torch.bfloat16: 3e-2, torch.float16: 4e-3}.get(got.dtype, 1e-5)
+    differing = ~torch.isclose(got, want, rtol=1e-5, atol=1e-5, equal_nan=True)
+    assert differing.sum() <= 4 + 0.01 * got.numel()
+    torch.testing.assert_close(got, want, rtol=max(tolerance, 3e-2), atol=max(tolerance, 3e-2), equal_nan=True)
+
+
+@contextlib.contextmanager
+def both_ways():
+    """Inside, a row op runs its kernel and its reference, and they must agree. Yields the list of those calls."""
+    calls, reference, kernels, empty = [], Rows.run_reference, Rows.run_kernels, torch.empty_strided
+
+    def poisoned(*args, **kwargs):  # an element that no kernel writes stays NaN
+        tensor = empty(*args, **kwargs)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    def run(op, multiprocessors=132):
+        copies = {name: [_copy(t) for t in getattr(op, name)] for name in op.mutates}
+        want = reference(dataclasses.replace(op, **copies))
+        with mock.patch("torch.empty_strided", poisoned):
+            got = kernels(op, multiprocessors)
+        for pair in zip(got, want, strict=True):
+            assert_same(*pair)
+        calls.append(op)
+        return got
+
+    with mock.patch.object(Rows, "run_reference", run), mock.patch.object(Rows, "run_kernels", run):
+        yield calls
+
+
+def _copy(tensor):
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
