@@ -12,7 +12,6 @@ from fuse_patterns.views import Move, move_of
 
 from .editor import Editor
 
-KEEP_THE_LAST_AXIS = {aten.clone.default, aten.alias.default, aten.index.Tensor}
 ALONG_A_DIM = {aten.slice.Tensor, aten.select.int, aten.cat.default, *SPLITS}
 
 
@@ -67,7 +66,9 @@ class RealTables:
             return call(
                 node.target, list(map(self.real, first)) if isinstance(first, list) else self.real(first), *others
             )
-        if node.target in KEEP_THE_LAST_AXIS:
+        if node.target in (aten.clone.default, aten.alias.default):
+            return self.real(data[0])
+        if node.target is aten.index.Tensor:
             return call(node.target, self.real(data[0]), *node.args[1:])
         if node.target is aten.repeat.default:
             return call(node.target, self.real(data[0]), [*node.args[1], 1])  # type: ignore[misc]

@@ -28,13 +28,19 @@ def device(request):
 
 
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def kernel_device(request, monkeypatch):
-    """Makes the default device one on which `Op.run_kernels` runs the real kernels."""
+def kernels(request, monkeypatch):
+    """A device on which `Op.run_kernels` runs the real kernels."""
     if request.param == "interpreter":
         if not INTERPRETED:
             pytest.skip("needs TRITON_INTERPRET=1")
         from tests.support.interpreter import mend
 
         mend(monkeypatch)
-    with torch.device("cuda" if request.param == "cuda" else "cpu"):
-        yield request.param
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def kernel_device(kernels):
+    """The same, as the default device. Dynamo cannot trace everything under one."""
+    with torch.device(kernels):
+        yield kernels

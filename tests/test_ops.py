@@ -10,18 +10,18 @@ from torch import nn
 from fuse_kernels import apply_group_norm_silu, hardware
 from fuse_kernels.op import OPS
 from fuse_kernels.restride import restride
-from tests.support.calls import BF16, CALLS, F16, F32, LAST4, group_norm, image
+from tests.support.calls import BF16, CALLS, F16, F32, LAST4, ROW_CALLS, group_norm, image
 
-CHECKED = ["streaming", "neighbours", "l2_streaming", "upsample_causal"]
+CHECKED = {name: CALLS[name] for name in ("streaming", "neighbours", "l2_streaming", "upsample_causal")} | ROW_CALLS
 
 
 def test_every_op_is_checked():
-    assert {type(CALLS[name]()) for name in CHECKED} == set(OPS.values())
+    assert {type(CHECKED[name]()) for name in CHECKED} == set(OPS.values())
 
 
 @pytest.mark.parametrize("name", CHECKED)
 def test_opcheck(name, device):
-    op = CALLS[name]()
+    op = CHECKED[name]()
     assert set(torch.library.opcheck(op.overload, op.arguments()).values()) == {"SUCCESS"}
 
 

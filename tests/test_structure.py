@@ -20,14 +20,14 @@ def imports(path):
 
 @pytest.mark.parametrize("level", range(len(PACKAGES)))
 def test_imports_run_downwards(level):
-    used = {name.split(".")[0] for path in PACKAGES[level].glob("*.py") for name in imports(path)}
+    used = {name.split(".")[0] for path in PACKAGES[level].rglob("*.py") for name in imports(path)}
     assert "torch" in used
     assert not used & {"tests", "benchmarks", *(package.name for package in PACKAGES[:level])}
 
 
 def test_private_torch_is_used_in_one_module():
     sources = {
-        path: "\n".join([path.read_text(), *imports(path)]) for package in PACKAGES for path in package.glob("*.py")
+        path: "\n".join([path.read_text(), *imports(path)]) for package in PACKAGES for path in package.rglob("*.py")
     }
     private = [path.name for path, text in sources.items() if re.search(r"\btorch(\.(?!ops\b)\w+)*\._[a-zA-Z]", text)]
     assert private == ["torch_internals.py"]

@@ -4,9 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
+import torch
+from torch.fx import Node
+
 from fuse_kernels.rows.values import REDUCTIONS, Index, Value, Var, substitute, walk
 from fuse_kernels.sizes import Size, hint, identity, same, surely
 
+from .nodes import is_tensor, value
 from .views import blocks
 
 MOST_PIECES = 160
@@ -57,10 +61,21 @@ def renamed(part: Any, names: Mapping[Var, Var]) -> Any:
 
 
 class Ranges:
-    """`sizes` are those of tensors in the graph, so none is negative, whether or not torch can tell."""
+    """Compares sizes, with what a graph shows and torch may not see: no tensor's size is negative, and the operands
+    of a pointwise op agree."""
 
-    def __init__(self, sizes: Iterable[Size]) -> None:
-        self.sizes = list({identity(size): size for size in sizes if not isinstance(size, int)}.values())
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        sizes, zeros = [], []
+        for node in nodes:
+            shapes = [value(given).shape for given in (node, *node.all_input_nodes) if is_tensor(given)]
+            sizes += [size for shape in shapes for size in shape]
+            if torch.Tag.pointwise in getattr(node.target, "tags", ()):
+                pairs = [pair for shape in shapes[1:] for pair in zip(shapes[0][::-1], shape[::-1], strict=False)]
+                zeros += [gap for a, b in pairs if identity(b) not in (1, identity(a)) for gap in (a - b, b - a)]
+        self.sizes, self.zeros = _symbolic(sizes + zeros), _symbolic(zeros)
+
+    def divides(self, factor: Size, size: Size) -> bool:
+        return any(same((size + zero) % factor, 0) for zero in (0, *self.zeros))
 
     def ordered(self, small: Size, large: Size) -> bool:
         gap = large - small
@@ -101,10 +116,10 @@ class Ranges:
         step = rest.terms[var] * (1 if hint(rest.terms[var]) > 0 else -1)
         inner = size // step
         aligned = same(size % step, 0) and hint(low) % hint(size) < hint(step)
-        if aligned and same(var.extent % inner, 0) and 1 < hint(inner) <= hint(var.extent):
-            if not same(inner, var.extent):
-                outer = Index.of(Var(f"{var.name}a", var.extent // inner))
-                raise Split(var, [outer * inner + Var(f"{var.name}b", inner)])
+        fits = 1 < hint(inner) <= hint(var.extent) and not same(inner, var.extent)
+        if aligned and fits and self.divides(inner, var.extent):
+            outer = Index.of(Var(f"{var.name}a", var.extent // inner))
+            raise Split(var, [outer * inner + Var(f"{var.name}b", inner)])
         self._cut(rest, (shift + 1) * size)
 
     def every(self, index: Index, step: int) -> Index | None:
@@ -131,6 +146,10 @@ class Ranges:
                 inner.insert(0, remainder)
             result += [flat, *inner][: len(given[old])]
         return tuple(result)
+
+
+def _symbolic(sizes: Iterable[Size]) -> list[Size]:
+    return [size for key, size in {identity(size): size for size in sizes}.items() if not isinstance(key, int)]
 
 
 def _bounds(index: Index) -> tuple[Size, Size]:

@@ -9,15 +9,18 @@ from torch.fx import Node
 from fuse_kernels.sizes import same_shape
 
 from .indices import Lost
-from .nodes import aten, is_fusible, numel, readers, value
-from .regions import cone, data_inputs, ends_after
+from .jobs import along_memory
+from .nodes import aten, is_generated, numel, readers, value
+from .origins import is_move
+from .regions import cone, data_inputs, ends_after, is_free
 from .rotations import Rotation, rotation_at
 from .row_sites import QK_NORM_ROPE, RowSite, best_of, traced
 from .stores import write_at
 from .tracing import can_follow
 from .written_norms import row_norm
 
-NEARBY = 32  # nodes between the write of k and that of v
+NEARBY = 64  # nodes between the last step on k and that on v
+COPIES = (aten.cat.default, aten.clone.default)
 
 
 def site_at(node: Node, claimed: Collection[Node]) -> RowSite | None:
@@ -25,7 +28,7 @@ def site_at(node: Node, claimed: Collection[Node]) -> RowSite | None:
     rotation = rotation_at(node)
     if rotation is None:
         return None
-    origins = _origins(rotation.input)
+    origins = _origins(rotation.input) | rotation.way
     enough = min(2 * numel(node), numel(rotation.input))  # or else it is only a weighted sum of two slices
     whole = value(node).is_complex() or numel(node) >= enough
     ends = [end for end in ends_after(node, origins, claimed) if whole or numel(end) >= enough]
@@ -60,29 +63,33 @@ def _widest(
     core: Node, ends: Sequence[Node], cores: Sequence[Node], rotation: Rotation | None, claimed: Collection[Node]
 ) -> RowSite:
     """The site up to the farthest end that can be traced; failing that, one that starts at the rotation's input."""
-
-    def attempts() -> Iterator[Callable[[], RowSite]]:
-        yield from (partial(traced, [end], cores, claimed) for end in reversed(ends))
-        if rotation:
-            yield from (partial(traced, [end], cores, {*claimed, rotation.input}) for end in reversed(ends))
-
-    site = best_of(attempts(), cone(ends[:1], stop=claimed))
-    return _described(_with_value_write(site), core, rotation)
+    nodes = cone(ends[:1], stop=claimed)
+    site = best_of((partial(traced, [end], cores, claimed) for end in reversed(ends)), nodes)
+    if site.lost and rotation:
+        site = best_of((partial(traced, [end], cores, {*claimed, rotation.input}) for end in reversed(ends)), nodes)
+    return _described(_with_values(site, claimed), core, rotation)
 
 
-def _with_value_write(site: RowSite) -> RowSite:
-    """Beside k, v goes into its cache as it is. That would take a launch of its own."""
-    for write in site.writes[:1]:
-        for node in _around(write.node):
-            other = write_at(node)
-            if other and node not in site.nodes and same_shape(other.shape[:-1], write.shape[:-1]):
-                try:
-                    copy = traced([], [], writes=[other])
-                except Lost:
-                    continue
-                is_copy = not any(is_fusible(given) and numel(given) >= numel(other.written) for given in copy.inputs)
-                if is_copy and site.joined(copy).is_one_step():
-                    return site.joined(copy)
+def _with_values(site: RowSite, claimed: Collection[Node]) -> RowSite:
+    """Beside k, v is joined, repeated or cached as it is. That would take a launch of its own."""
+    attention = {reader for end in site.ends for reader in readers(end)}
+    for node in _around(max(site.results)) if site.results else ():
+        if node in site.nodes or node in claimed:
+            continue
+        write = write_at(node)
+        try:
+            if write and any(same_shape(write.shape[:-1], own.shape[:-1]) for own in site.writes):
+                copy = traced([], [], claimed, [write])
+            elif node.target in COPIES and can_follow(node) and not is_free(node) and attention & set(readers(node)):
+                copy = traced([node], [], claimed)
+            else:
+                continue
+        except Lost:
+            continue
+        only_moves = all(is_move(part) or part in copy.results for part in copy.nodes)
+        in_memory = not any(is_generated(given) and 4 * numel(given) > numel(write.written if write else node) for given in copy.inputs)
+        if only_moves and in_memory and all(map(along_memory, copy.jobs)) and site.joined(copy).is_one_step():
+            return site.joined(copy)
     return site
 
 
@@ -100,7 +107,7 @@ def _described(site: RowSite, core: Node, rotation: Rotation | None) -> RowSite:
     steps = {
         "add": any(node.target is aten.add.Tensor and node < min(inner) for node in site.nodes) if inner else False,
         "norm": bool(norms),
-        "complex rotation" if value(core).is_complex() else "rotation": rotation is not None,
+        "complex rotation" if rotation and value(core).is_complex() else "rotation": rotation is not None,
         "cat": bool(joins),
         "cache write": bool(site.writes),
     }

@@ -13,6 +13,7 @@ from .nodes import (
     escapes,
     is_cast,
     is_fusible,
+    is_generated,
     is_identity,
     is_tensor,
     is_view,
@@ -176,7 +177,7 @@ def _prepared(node: Node, depth: int) -> set[Node] | None:
         return set()  # a transposition
     viewed = is_view(node) and is_move(node)
     free = node.target in COMPLEX or (is_free(node) and not viewed)
-    if not (viewed or free or (is_fusible(node) and all(map(is_fusible, readers(node)))) or node.target in GATHERS):
+    if not (viewed or free or (is_fusible(node) and all(map(is_generated, readers(node)))) or node.target in GATHERS):
         return set()
     earlier = _prepared(inputs[0], depth - 1) if depth and len(inputs) == 1 else None
     if earlier is not None:

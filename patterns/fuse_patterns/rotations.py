@@ -19,7 +19,7 @@ REACH = 14  # nodes between a rotation's input and its sum
 class Rotation:
     input: Node
     sum: Node  # gives both of a pair's results, or one of them
-    way: frozenset[Node]  # from the one to the other
+    way: frozenset[Node]  # the moves and products in front of `sum`
 
 
 def rotation_at(node: Node) -> Rotation | None:
@@ -34,19 +34,20 @@ def rotation_at(node: Node) -> Rotation | None:
     first, *others = (given for given in node.args if is_tensor(given)) if len(data_inputs(node)) > 1 else (None,)
     if not others:
         return None
-    left, right = _factors([first], False), _factors(others, node.target is aten.addcmul.default)  # type: ignore[list-item]
+    way: set[Node] = set()
+    left, right = _factors([first], False, way), _factors(others, node.target is aten.addcmul.default, way)  # type: ignore[list-item]
     shared = [x for x in left.keys() & right.keys() if is_tensor(x) and (left[x] or right[x])]
     if not (shared := [x for x in shared if 2 * numel(x) >= numel(node)]):
         return None
     nearest = [x for x in shared if not any(user in shared for user in _through_splits(x))]
-    return Rotation(max(nearest, key=lambda x: (numel(x), x)), node, frozenset(left.keys() | right.keys()))
+    return Rotation(max(nearest, key=lambda x: (numel(x), x)), node, frozenset(way))
 
 
 def _through_splits(node: Node) -> list[Node]:
     return [found for user in node.users for found in (user.users if user.target in SPLITS else [user])]
 
 
-def _factors(terms: list[Node], multiplied: bool) -> dict[Node, bool]:
+def _factors(terms: list[Node], multiplied: bool, way: set[Node]) -> dict[Node, bool]:
     """The tensors of which some elements are factors of a term, and whether that is by a choice among their lanes."""
     found: dict[Node, bool] = {}
     pending, seen = [(term, multiplied, False, 0) for term in terms], set()
@@ -55,6 +56,7 @@ def _factors(terms: list[Node], multiplied: bool) -> dict[Node, bool]:
         if (node, multiplied, chosen) in seen:
             continue
         seen.add((node, multiplied, chosen))
+        way.add(node)
         if multiplied:
             found[node] = found.get(node, False) or chosen
         if depth < REACH and can_follow(node):

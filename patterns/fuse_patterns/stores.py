@@ -61,7 +61,7 @@ def _undone(step: Node, changed: Node, view: Node) -> Node | None:
         return None if simplified(moves) else source(view)
     if step.target not in SCATTERS or step.args[1] is not changed:
         return None
-    ranges = Ranges(size for node in (step, view) for size in value(node).shape)
+    ranges = Ranges([step, view])
 
     def agrees(index: At) -> bool:
         return _in_memory(view, index, ranges) == _in_memory(source(step), window(step, index, ranges), ranges)

@@ -102,8 +102,7 @@ class Tracer:
 
     def __init__(self, inside: Collection[Node]) -> None:
         self.inside = inside
-        near = [given for node in inside for given in (node, *node.all_input_nodes) if is_tensor(given)]
-        self.ranges = Ranges(size for node in near for size in value(node).shape)
+        self.ranges = Ranges(inside)
         self.known: dict[tuple[Node, At, int | None], Value] = {}
 
     def at(self, node: Node, index: At, part: int | None = None) -> Value:

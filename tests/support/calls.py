@@ -6,6 +6,7 @@ import torch
 
 from fuse_kernels.channel_norm import ChannelNorm
 from fuse_kernels.group_norm import GroupNorm
+from fuse_kernels.rows.op import Rows, RowsInPlace
 from fuse_kernels.sizes import channels_last, dense_strides
 from fuse_kernels.upsample import Upsample
 
@@ -115,3 +116,38 @@ OTHERS = {
     "empty_batch": lambda: group_norm(image(0, 8, 3, 3), 2, pad=[1, 1, 1, 1], pad_modes="zz"),
 }
 CALLS = GROUP_NORMS | OTHERS
+
+
+def add_layer_norm(rows, width):
+    program = f"""y0 = empty(bf16, [n0, {width}], [0, 1])
+y1 = empty(bf16, [n0, {width}], [0, 1])
+for h in rows(n0):
+    total = bf16(x0[h, j{width}] + x1[h, j{width}])
+    centred = total - sum(total, j{width}) / {width}
+    y0[h, j{width}] = total
+    y1[h, j{width}] = centred * rsqrt(sum(centred * centred, j{width}) / {width} + 1e-05) * x2[j{width}]"""
+    return Rows("test", [(torch.randn(shape) + 1).to(BF16) for shape in ((rows, width), (rows, width), (width,))], program, [rows])
+
+
+def head_rotation(tokens, heads, width, turned, halves, across, dtype=BF16):
+    """An RMSNorm of each head or of all, then a rotation of the leading channels."""
+    j, rest, name = f"j{turned // 2}", f"j{width - turned}", {BF16: "bf16", F16: "fp16", F32: "fp32"}[dtype]
+    runs = [(j, j), (f"{j} + {turned // 2}", j)] if halves else [(f"2 * {j}", j), (f"2 * {j} + 1", j)]
+    runs += [(f"{rest} + {turned}", rest)] * (turned < width)
+    squares = " + ".join(f"sum(x0[i, h, {at}] * x0[i, h, {at}], {over}{', h' * across})" for at, over in runs)
+    a, b, *others = (f"{name}(x0[i, h, {at}] * r * x1[h, {at}])" for at, _ in runs)
+    cos, sin = (f"x2[i, {at}]" for at, _ in runs[:2])
+    values = [f"{a} * {cos} - {b} * {sin}", f"{b} * {cos} + {a} * {sin}", *others]
+    lines = [f"r = rsqrt(({squares}) / {width * (heads if across else 1)} + 1e-06)"]
+    lines += [f"y0[i, h, {at}] = {value}" for (at, _), value in zip(runs, values, strict=True)]
+    head = f"y0 = empty({name}, [{tokens}, {heads}, {width}], [0, 1, 2])\nfor i, h in rows({tokens}, {heads}):"
+    inputs = [torch.randn(tokens, heads, width).to(dtype), torch.randn(heads, width).to(dtype), torch.randn(tokens, turned)]
+    return Rows("test", inputs, "\n    ".join([head, *lines]), [])
+
+
+def cache_write():
+    program = "for h in rows(n0):\n    y0[wrap(x1[h], 5), j8] = 2.0 * x0[h, j8]"
+    return RowsInPlace("test", [torch.randn(3, 8), torch.tensor([4, -5, 2])], program, [3], [torch.zeros(5, 8)])
+
+
+ROW_CALLS = {"rows": lambda: add_layer_norm(3, 8), "rows_in_place": cache_write}

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -28,6 +29,7 @@ class Trap:
     gpu_only: bool = False
     one_graph: bool = False  # no call after the first may recompile
     tolerance: float | None = None  # by default, that of the coarsest dtype going in or out
+    identical: float = 0.0  # the share of each 16-bit tensor that must have eager's bits
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
@@ -44,6 +46,9 @@ def check(trap: Trap, backend: str | Callable[..., Any], options: dict[str, Any]
         tolerance = trap.tolerance or max(TOLERANCE.get(t.dtype, 0.0) for t in want.values())
         for name in want:
             compare(f"call {turn}, {name}", got[name], want[name], tolerance)
+            if trap.identical and want[name].dtype in (BF16, F16):
+                differing = (got[name].nan_to_num() != want[name].nan_to_num()).sum().item()
+                require(differing <= math.ceil((1 - trap.identical) * want[name].numel()), f"{name}: {differing} differ")
 
 
 def observe(trap: Trap, fn: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Tensor]:

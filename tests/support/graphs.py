@@ -1,6 +1,7 @@
 """The graph that the pass leaves, as text and as something to run, without waiting for Inductor's C++."""
 
 import operator
+import re
 import textwrap
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from tests.support.checking import Trap, check
 from tests.support.offline import on_fake_gpu
 
 FORCE = Options(force=True)
+VIEWS = ("view", "_unsafe_view", "reshape", "permute", "slice", "select", "split", "unsqueeze", "expand", "alias")
 
 
 @dataclass
@@ -24,12 +26,22 @@ class Rewritten:
     report: Report
 
     @property
+    def calls(self):
+        """The names of the calls, in order."""
+        return re.findall(r"^t\d+ = (\w+)\(", self.text, re.M)
+
+    @property
+    def work(self):
+        """Those that are no views."""
+        return [call for call in self.calls if call not in VIEWS]
+
+    @property
     def fused(self):
         return self.report.fused["norm_act"]
 
 
-def rewritten(fn, *args, options=FORCE, fake_gpu=False, dynamic=False):
-    """On a CPU, the rewritten graph is also run, and must give eager's values, strides and aliasing."""
+def rewritten(fn, *args, options=FORCE, fake_gpu=False, dynamic=False, identical=0.0):
+    """Unless the GPU is fake, the rewritten graph is also run, and must give eager's values, strides and aliasing."""
     texts, report = [], Report()
 
     def rewrite(module, _):
@@ -48,7 +60,7 @@ def rewritten(fn, *args, options=FORCE, fake_gpu=False, dynamic=False):
         with torch.no_grad():
             torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)(*args)
     else:
-        check(Trap(fn, [args], compile_kwargs={"dynamic": dynamic}), backend)
+        check(Trap(fn, [args], compile_kwargs={"dynamic": dynamic}, identical=identical), backend)
     return Rewritten(texts[-1], report)
 
 
@@ -86,7 +98,8 @@ def text_of(graph):
             names[node] = names[first]
         else:
             name = node.target.__name__.split(".")[0]
-            given = [*map(show, node.args), *(f"{key}={show(value)}" for key, value in node.kwargs.items())]
+            options = {key: value for key, value in node.kwargs.items() if key not in ("device", "layout", "pin_memory")}
+            given = [*map(show, node.args), *(f"{key}={show(value)}" for key, value in options.items())]
             names[node] = f"t{len(lines)}"
             lines.append(f"{names[node]} = {name}({', '.join(given[:3] if name == 'convolution' else given)})")
     return "\n".join(lines)

@@ -7,15 +7,15 @@ from unittest import mock
 import torch
 
 from fuse_kernels.rows.op import Rows
+from tests.support.graphs import rewritten
 
 
 def assert_same(got, want):
     """Only the order of a sum may differ, which seldom survives a rounding."""
     assert (got.shape, got.stride(), got.dtype) == (want.shape, want.stride(), want.dtype)
-    tolerance = {torch.bfloat16: 3e-2, torch.float16: 4e-3}.get(got.dtype, 1e-5)
     differing = ~torch.isclose(got, want, rtol=1e-5, atol=1e-5, equal_nan=True)
     assert differing.sum() <= 4 + 0.01 * got.numel()
-    torch.testing.assert_close(got, want, rtol=max(tolerance, 3e-2), atol=max(tolerance, 3e-2), equal_nan=True)
+    torch.testing.assert_close(got, want, rtol=3e-2, atol=3e-2, equal_nan=True)
 
 
 @contextlib.contextmanager
@@ -43,3 +43,14 @@ def both_ways():
 
 def _copy(tensor):
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def fused(fn, *args, kernels=None, **options):
+    """The forced rewrite, which must keep nearly all of eager's bits. With `kernels`, they run on that device."""
+    options = {"identical": 0.99} | options
+    if kernels is None:
+        return rewritten(fn, *args, **options)
+    with both_ways() as calls:
+        result = rewritten(fn, *(arg.to(kernels) if torch.is_tensor(arg) else arg for arg in args), **options)
+    assert calls, result.report
+    return result

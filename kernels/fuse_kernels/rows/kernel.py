@@ -165,7 +165,7 @@ def launch_for(name: str, jobs: Sequence[Job], tilings: Sequence[Tiling], tensor
         with block:
             row = slot = program
             if outer:
-                row, slot = (source.let(f"{program} {sign} ({source.varying(sum(slots))})") for sign in ("//", "%"))
+                row, slot = (source.let(f"{program} {sign} {source.varying(sum(slots))}") for sign in ("//", "%"))
             for place, (job, tiling) in enumerate(group):
                 block, own = between(slot, sum(slots[:place]), slots[place], len(group) == 1)
                 with block:

@@ -35,16 +35,26 @@ class Memory:
         self.row_mask: str | None = None
         self.rows = self._rows(row, slot)
         self.top = len(source.lines) if tiling.early_loads and tiling.chunks != "looped" else None
-        # With as many lanes to a thread in every access, no value has to move between threads.
-        strides = [identity(lane_stride(address(tensors[s.tensor], s.index))) for s in job.stores]
-        sizes = [tensors[s.tensor].itemsize * (2 if at == 2 else 1) for s, at in zip(job.stores, strides, strict=True)]
-        self.vector = max(16 // max(sizes), 1)
+        self.vector = self._vector()
+
+    def _vector(self) -> int:
+        """Lanes to a thread. With as many in every access, no value has to move between threads."""
+
+        def spacing(access: Value) -> int:
+            stride = identity(lane_stride(address(self.tensors[access.args[0]], access.args[1:])))
+            return stride if stride in SPLITS else 1  # type: ignore[return-value]
+
+        def size(access: Value) -> int:
+            return self.tensors[access.args[0]].itemsize * spacing(access)
+
+        split = min((size(load) for load in self.job.loads if spacing(load) > 1), default=1)
+        return max(16 // max(split, *(size(store.place) for store in self.job.stores)), 1)
 
     def _rows(self, row: str, slot: str) -> dict[Var, str]:
         let, tiling, job = self.source.let, self.tiling, self.job
         if tiling.chunks == "spread":
             columns = self.source.fixed(tiling.columns(job))
-            self.start[LANE], slot = let(f"{slot} % ({columns}) * {tiling.lanes}"), let(f"{slot} // ({columns})")
+            self.start[LANE], slot = let(f"{slot} % {columns} * {tiling.lanes}"), let(f"{slot} // {columns}")
         found = self._unravel(row, tiling.outer(job))
         if not job.across_heads:
             inner = job.rows[len(found) :]
@@ -58,8 +68,8 @@ class Memory:
         found = {}
         for var in variables[:0:-1]:
             extent = (self.source.fixed if var == self.head else self.source.varying)(var.extent)
-            found[var] = self.source.let(f"({flat} % ({extent})).to(tl.int64)")
-            flat = self.source.let(f"{flat} // ({extent})")
+            found[var] = self.source.let(f"({flat} % {extent}).to(tl.int64)")
+            flat = self.source.let(f"{flat} // {extent}")
         return found | {var: self.source.let(f"{flat}.to(tl.int64)") for var in variables[:1]}
 
     def _column(self) -> str:
@@ -82,7 +92,8 @@ class Memory:
     def head_chunks(self, part: Part) -> Iterator[None]:
         with self.keeping_place():
             chunked = self.job.across_heads and self.head in part.free
-            for self.start[self.head.name] in range(0, self.head.extent if chunked else 1, self.tiling.rows):
+            for first in range(0, self.head.extent if chunked else 1, self.tiling.rows):
+                self.start[self.head.name] = first
                 yield None
 
     def lane_chunks(self, lane: Var | None) -> Iterator[None]:
@@ -90,7 +101,8 @@ class Memory:
             if lane is None or self.tiling.chunks == "spread":
                 yield None
             elif self.tiling.chunks == "held":
-                for self.start[LANE] in range(0, lane.extent, self.tiling.lanes):
+                for first in range(0, lane.extent, self.tiling.lanes):
+                    self.start[LANE] = first
                     yield None
             else:
                 outside, self.start[LANE] = dict(self.known), self.source.name()
@@ -117,17 +129,18 @@ class Memory:
         return self.rows.get(term) or f"({self.start[term.name]} + {self._column()}).to(tl.int64)"
 
     def _index(self, index: Index) -> str:
-        def size(term: Var | Value) -> Callable[[Size], str]:
-            return self.source.varying if term in self.job.rows[:-1] else self.source.fixed
-
-        terms = [f"{self._term(term)} * ({size(term)(factor)})" for term, factor in index.terms.items()]
-        return " + ".join([*(terms or ["tl.zeros((1, 1), tl.int64)"]), self.source.fixed(index.constant)])
+        """In 64 bits."""
+        terms = []
+        for term, factor in index.terms.items():
+            size = self.source.varying if term in self.job.rows[:-1] else self.source.fixed
+            terms.append(f"{self._term(term)} * {size(factor, wide=True)}")
+        return " + ".join([*(terms or ["tl.zeros((1, 1), tl.int64)"]), self.source.fixed(index.constant, wide=True)])
 
     def _bounded(self, value: Value) -> tuple[str, str]:
         """An index from data, and whether it is in range."""
 
         def make() -> tuple[str, str]:
-            index, size = self._let(self._index(value.args[0])), self.source.varying(value.args[1].constant)
+            index, size = self._let(self._index(value.args[0])), self.source.varying(value.args[1].constant, wide=True)
             if value.op == "wrap":
                 index = self._let(f"tl.where({index} < 0, {index} + {size}, {index})")
             valid = self._let(f"({index} >= 0) & ({index} < {size})")

@@ -85,7 +85,7 @@ class Rows(Op):
 
 @dataclass
 class RowsInPlace(Rows):
-    """Writes to `targets`, which are the program's y0, y1, ..., and returns nothing. A job may read the rows it writes."""
+    """Writes to `targets`, the program's y0, y1, ..., and returns nothing. A job may read the rows that it writes."""
 
     mutates: ClassVar[tuple[str, ...]] = ("targets",)
 

@@ -1,7 +1,6 @@
 """Lines of Triton source under construction, and the parameters that they need."""
 
 import contextlib
-import math
 from collections.abc import Hashable, Iterator
 
 import torch
@@ -24,7 +23,7 @@ class Source:
         self.lines: list[str] = []
         self.parameters: dict[str, Size] = {}
         self._depth, self._count = 1, 0
-        self._symbols: dict[Hashable, str] = {}
+        self._names: dict[Hashable, str] = {}
 
     def line(self, text: str, at: int | None = None) -> None:
         self.lines.insert(len(self.lines) if at is None else at, "    " * self._depth + text)
@@ -45,18 +44,15 @@ class Source:
         yield
         self._depth -= 1
 
-    def fixed(self, size: Size) -> str:
+    def fixed(self, size: Size, wide: bool = False) -> str:
         """A size that is written in, unless it is symbolic."""
-        return str(size) if isinstance(size := plain(size), int) else self.varying(size)
+        return str(size) if isinstance(size := plain(size), int) else self.varying(size, wide)
 
-    def varying(self, size: Size) -> str:
+    def varying(self, size: Size, wide: bool = False) -> str:
         """A size that is passed, so that eager calls with other lengths share a kernel. Its alignment is written in."""
         size = plain(size)
-        if isinstance(size, int):
-            factor = math.gcd(size, 8)
-        else:
-            factor = next(factor for factor in (8, 4, 2, 1) if same(size % factor, 0))
-        name = f"n{len(self.parameters)}"
-        name = name if isinstance(size, int) else self._symbols.setdefault(identity(size), name)
+        factor = next(factor for factor in (8, 4, 2, 1) if same(size % factor, 0))
+        name = self._names.setdefault(identity(size), f"n{len(self._names)}")
         self.parameters[name] = size // factor
-        return name if factor == 1 else f"{name} * {factor}"
+        name = f"tl.cast({name}, tl.int64)" if wide else name
+        return name if factor == 1 else f"({name} * {factor})"

@@ -1,14 +1,18 @@
 """How a job is cut into programs. A tile is some rows by some lanes; a program holds a few of them."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
-from ..sizes import Size, cdiv, hint, power_of_two
+from ..sizes import Size, cdiv, hint, identity, power_of_two
 from .values import Job, Var, lanes_of
 
 WIDEST_RESIDENT = 32768  # elements of a row that a program keeps in registers
+SMALLEST_TILE = 1024  # elements; a card cannot start smaller programs as fast as memory serves them
+NARROW = 256  # lanes; rows up to this width share a warp
+Chunks: TypeAlias = Literal["held", "looped", "spread"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Tiling:
     lanes: int
     warps: int
     flat: bool = False
-    chunks: Literal["held", "looped", "spread"] = "held"
+    chunks: Chunks = "held"
     early_loads: bool = True  # issue every load before any arithmetic, which costs registers
 
     def outer(self, job: Job) -> tuple[Var, ...]:
@@ -55,20 +59,45 @@ def resident(job: Job) -> bool:
 
 
 def tilings(jobs: Sequence[Job], multiprocessors: int) -> list[Tiling]:
-    """For jobs that share a launch, and so a number of warps."""
-    warps = max(_warps(job) for job in jobs)
-    return [_tiling(job, warps, multiprocessors) for job in jobs]
+    """For jobs that share a launch, and so a number of warps. The rules come from sweeps on an H200."""
+    few = sum(_programs_at_most(job) for job in jobs) <= 4 * multiprocessors  # then only latency counts
+    warps = _warps(max(jobs, key=lambda job: (bool(job.reductions), _held(job))), few)
+    return [_tiling(job, warps, few) for job in jobs]
 
 
 def _width(job: Job) -> int:
-    extents = [hint(lane.extent) for lane in stored_lanes(job)]
-    return max(sum(extents), *map(hint, row_extents(job)), 1)
+    """Lanes in a row. Two results of one row, such as a sum and its norm, count once."""
+    written: Counter[Hashable] = Counter()
+    for store in {store.value: store for store in job.stores}.values():
+        written[store.tensor] += sum(hint(lane.extent) for lane in lanes_of(store.place))
+    return max(*written.values(), *map(hint, row_extents(job)), 1)
 
 
-def _warps(job: Job) -> int:
+def _held(job: Job) -> int:
+    return _width(job) * (job.rows[-1].extent if job.across_heads else 1)
+
+
+def _programs_at_most(job: Job) -> int:
+    elements = math.prod(hint(var.extent) for var in job.rows) * _width(job)
+    return cdiv(elements, max(_held(job) if job.reductions else 0, SMALLEST_TILE))
+
+
+def _pairs_neighbours(job: Job) -> bool:
+    indices = [at for store in job.stores for at in store.index]
+    return any(identity(at.terms.get(lane, 0)) == 2 for at in indices for lane in lanes_of(at))
+
+
+def _warps(job: Job, few: bool) -> int:
+    held = _held(job)
+    if held <= NARROW:
+        return 1 if _pairs_neighbours(job) and not few else 4  # a thread then reads the tables once for four heads
     if not (job.reductions and resident(job)):
         return 4
-    return min(max(power_of_two(_width(job) * (job.rows[-1].extent if job.across_heads else 1)) // 2048, 4), 16)
+    if few:
+        return min(max(power_of_two(held + 1) // 512, 2), 16)
+    if job.across_heads:
+        return 2 if held <= 2048 else 4 if held <= 16384 else 16
+    return 1 if held < 1024 else 2 if held < 1536 else min(max(power_of_two(held) // 2048, 4), 16)
 
 
 def _block(extents: Sequence[int], least: int, most: int) -> int:
@@ -79,25 +108,30 @@ def _block(extents: Sequence[int], least: int, most: int) -> int:
     return next(block for block in blocks if padded[block] <= 1.15 * min(padded.values()))
 
 
-def _tiling(job: Job, warps: int, multiprocessors: int) -> Tiling:
+def _tiling(job: Job, warps: int, few: bool) -> Tiling:
     vectors = 256 * warps  # elements, at 8 a thread
-    extents, heads = [hint(extent) for extent in row_extents(job)], job.rows[-1].extent
+    extents, heads, width = [hint(extent) for extent in row_extents(job)], hint(job.rows[-1].extent), _width(job)
+    chunks: Chunks = "held" if resident(job) else "looped"
     if job.across_heads:
-        lanes = _block(extents, 32, vectors)
-        rows = _block([heads], max(vectors // lanes // 4, 1), max(vectors // lanes, 1))
-        return Tiling(rows, lanes, warps, chunks="held" if resident(job) else "looped", early_loads=False)
-    width = _width(job)
-    if not job.reductions and len(set(stored_lanes(job))) == 1 and (width > vectors or not resident(job)):
-        chunks, lanes = "spread", _block(extents, 128, vectors)
-        width = lanes * len(stored_lanes(job))
-    elif resident(job):
-        chunks, lanes = "held", _block(extents, max(32, power_of_two(width) // 16), vectors)
+        most = max(vectors // power_of_two(width), 1)
+        rows = _block([heads], max(most // 2, power_of_two(heads) // 32, 1), max(most, power_of_two(heads) // 32))
+        return Tiling(rows, _block(extents, 32, vectors), warps, False, chunks, few or _held(job) <= 6144)
+    if not job.reductions and len(set(stored_lanes(job))) == 1 and (width > SMALLEST_TILE or not resident(job)):
+        chunks, lanes = "spread", _block(extents, 256, SMALLEST_TILE)
+        rows = max(vectors, SMALLEST_TILE) // lanes
+    elif chunks == "looped":
+        lanes = _block(extents, vectors, vectors)
+        rows = vectors // lanes
+    elif width <= NARROW:
+        lanes = _block(extents, 32, NARROW)
+        small = few or warps == 1 or any(extent % lanes for extent in extents) and width <= 64
+        rows = max(SMALLEST_TILE * (1 if small else 2), vectors) // power_of_two(width)
     else:
-        chunks, lanes = "looped", _block(extents, vectors, vectors)
-    count = math.prod(hint(var.extent) for var in job.rows)
-    rows = min(max(power_of_two(2 * vectors // width + 1) // 2, vectors // lanes, 1), power_of_two(count))
-    while rows * lanes > vectors and count < 2 * rows * multiprocessors:  # too few programs
-        rows //= 2
-    fitting = _block([hint(heads)], max(rows // 2, 1), rows)
-    flat = len(job.rows) > 1 and (2 * fitting < rows or cdiv(hint(heads), fitting) * fitting > 1.25 * hint(heads))
-    return Tiling(rows if flat else fitting, lanes, warps, flat, chunks, early_loads=width <= vectors)  # type: ignore[arg-type]
+        rows = 1 if few or width >= SMALLEST_TILE else 2
+        lanes = _block(extents, max(vectors // rows // 4, power_of_two(width) // 16, 32), max(vectors // rows, power_of_two(width) // 16))
+        rows = max(rows, vectors // 4 // lanes)
+    rows = min(rows, power_of_two(math.prod(hint(var.extent) for var in job.rows)))
+    fitting = _block([heads], max(rows // 2, 1), rows)
+    flat = len(job.rows) > 1 and (2 * fitting < rows or cdiv(heads, fitting) * fitting > 1.25 * heads)
+    early = width < 1536 or chunks == "spread" or (few and width <= 16384)
+    return Tiling(rows if flat else fitting, lanes, warps, flat, chunks, early)

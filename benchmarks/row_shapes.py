@@ -1,0 +1,123 @@
+"""Sites of the row op at many sizes and with many neighbours. Its launch shapes and its policy are set from these."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.models import BF16, Workload, randn
+from benchmarks.subgraphs import F32, half_split, rms, work
+
+
+def neighbours(x, cos, sin):
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return (x.float() * cos + torch.stack([-odd, even], -1).flatten(-2).float() * sin).to(x.dtype)
+
+
+def rotation(kind, tokens, q_heads, k_heads, width, turned, normed, full):
+    def one(x, w, cos, sin):
+        x = w * rms(x).to(BF16) if normed else x
+        rotated = (half_split if kind == "halves" else neighbours)(x[..., :turned], cos, sin)
+        return rotated if turned == width else torch.cat([rotated, x[..., turned:]], -1)
+
+    tokens = tokens if full else min(tokens, 6)
+    tables = (randn(tokens, 1, turned, dtype=BF16 if kind == "halves" else F32) for _ in range(2))
+    return work(
+        lambda q, k, w, cos, sin: (one(q, w, cos, sin), one(k, w, cos, sin)),
+        *(randn(1, tokens, heads, width) for heads in (q_heads, k_heads)),
+        randn(width),
+        *tables,
+    )
+
+
+def across_heads(tokens, heads, full):
+    def one(x, w, cos, sin):
+        return half_split((w * rms(x)).to(BF16).unflatten(-1, (heads, 128)), cos, sin)
+
+    tokens = tokens if full else min(tokens, 6)
+    return work(
+        lambda q, k, w, cos, sin: (one(q, w, cos, sin), one(k, w, cos, sin)),
+        *(randn(tokens, heads * 128) for _ in range(2)),
+        randn(heads * 128),
+        *(randn(tokens, 1, 128) for _ in range(2)),
+    )
+
+
+def joined_streams(tokens, full):
+    def fn(text, image, text_weight, image_weight):
+        return torch.cat([rms(text).to(BF16) * text_weight, rms(image).to(BF16) * image_weight], 1)
+
+    return work(fn, randn(2, 154, 24, 64), randn(2, tokens if full else 6, 24, 64), randn(64), randn(64))
+
+
+def add_rms(rows, width, full):
+    def fn(r, x, w):
+        return (r := r + x), w * rms(r).to(BF16)
+
+    rows = rows if full else min(rows, 6)
+    return work(fn, randn(rows, width), randn(rows, width), randn(width))
+
+
+def plain_rms(rows, width, full):
+    return work(lambda x, w: w * rms(x).to(BF16), randn(rows if full else min(rows, 6), width), randn(width))
+
+
+def add_layer_norm(rows, width, full):
+    def fn(r, x, w, b):
+        return (r := r + x), F.layer_norm(r, (width,), w, b)
+
+    rows = rows if full else min(rows, 6)
+    return work(fn, randn(rows, width), randn(rows, width), randn(width), randn(width))
+
+
+def modulated(batch, tokens, width, gated, dtype, full):
+    def fn(r, x, gate, scale, shift):
+        r = (r.to(dtype) + gate * x).to(BF16) if gated else r
+        return [r] * gated + [(F.layer_norm(r.to(dtype), (width,)) * (1 + scale) + shift).to(BF16)]
+
+    shape = (batch, tokens if full else 6, width)
+    args = (randn(*shape), randn(*shape), *(randn(batch, 1, width, dtype=dtype) for _ in range(3)))
+    return work(fn, *args, moved=(2 + 2 * gated) * 2 * args[0].numel())
+
+
+def gate_add(batch, tokens, width, full):
+    shape = (batch, tokens if full else 6, width)
+    return work(lambda r, x, g: r + g * x, randn(*shape), randn(*shape), randn(batch, 1, width))
+
+
+def swiglu_halves(rows, width, full):
+    def fn(x):
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate.clamp(max=10.0)) * up.clamp(-10.0, 10.0)
+
+    return work(fn, 4 * randn(rows if full else min(rows, 6), 2 * width))
+
+
+ROW_SHAPES: dict[str, Callable[[bool], Workload]] = {}
+for _case in [
+    *(("halves", tokens, 32, 8, 128, 128, normed) for tokens in (1, 64, 4096) for normed in (False, True)),
+    ("halves", 4096, 14, 2, 64, 64, True),
+    ("halves", 4096, 16, 2, 256, 64, True),
+    ("halves", 4096, 12, 12, 80, 80, True),
+    ("halves", 1024, 64, 8, 64, 64, False),
+    *(("pairs", tokens, 24, 24, 128, 128, normed) for tokens in (256, 4608) for normed in (False, True)),
+    ("pairs", 4096, 30, 10, 96, 96, True),
+]:
+    _name = "{}_{}x{}+{}x{}_of_{}".format(*_case[:4], _case[5], _case[4])
+    ROW_SHAPES[f"{'norm_' * _case[6]}rope_{_name}"] = partial(rotation, *_case)
+for _build, _cases in {
+    across_heads: [(1, 32), (8192, 12), (2048, 128)],
+    joined_streams: [(4096,)],
+    add_rms: [(1, 1024), (1, 4096), (32, 4096), (512, 2880), (8192, 2048), (4096, 7168), (1024, 32768)],
+    plain_rms: [(1, 128), (65536, 64), (16384, 576), (4096, 4096), (2048, 16384)],
+    add_layer_norm: [(32768, 320), (8192, 640), (2048, 1280), (197, 768)],
+    gate_add: [(1, 512, 3072), (2, 4096, 1536), (4, 1024, 1152)],
+    swiglu_halves: [(4, 2048), (8192, 2048)],
+}.items():
+    ROW_SHAPES |= {f"{_build.__name__}_{'x'.join(map(str, case))}": partial(_build, *case) for case in _cases}
+for _case in [(1, 4096, 3072, False, BF16), (1, 512, 3072, True, BF16), (2, 1024, 1152, True, BF16)] + [
+    (1, 14040, 1536, gated, F32) for gated in (False, True)
+]:
+    _name = f"{'gate_' * _case[3]}modulate_{'x'.join(map(str, _case[:3]))}{'_fp32' * (_case[4] == F32)}"
+    ROW_SHAPES[_name] = partial(modulated, *_case)

@@ -1,0 +1,130 @@
+"""Row programs: their kernels against the reference at the edges of each tiling, and what the ops refuse."""
+
+import random
+
+import pytest
+import torch
+
+from benchmarks.models import randn
+from fuse_kernels.rows.op import Rows, RowsInPlace
+from fuse_kernels.rows.text import Writer, parse
+from tests.support.calls import add_layer_norm, head_rotation
+from tests.support.rotary import BF16, F16, F32
+from tests.support.rows import both_ways
+
+
+def check(op):
+    with both_ways():
+        return op.run_kernels()
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 7), (9, 256), (5, 257), (3, 1000), (2, 5120), (1, 32768), (2, 33000)])
+def test_rows_of_any_width(rows, width, kernel_device):
+    check(add_layer_norm(rows, width))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_rotations(seed, kernel_device):
+    draw = random.Random(seed)
+    width = 2 * draw.randint(1, 128)
+    turned = draw.choice([width, 2 * draw.randint(1, width // 2)])
+    sizes = (draw.randint(1, 4), draw.randint(1, 12), width, turned)
+    check(head_rotation(*sizes, halves=seed % 2, across=seed % 3 == 0, dtype=draw.choice([BF16, F16, F32])))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_tilings_for_many_rows(seed, kernel_device):
+    """A card of one multiprocessor gives small tensors the launch shapes of large ones."""
+    width = [64, 128, 96, 640, 1280, 3072][seed]
+    with both_ways():
+        head_rotation(5, 6, min(width, 256), min(width, 256) // 4 * 2, halves=seed % 2, across=seed > 3).run_kernels(1)
+        add_layer_norm(9 if width > 256 else 70, width).run_kernels(1)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+def test_pointwise_arithmetic_has_eagers_bits(dtype, kernel_device):
+    r, x, gate = (randn(*shape, dtype=dtype) for shape in ((3, 1100), (3, 1100), (1100,)))
+    r[0, :4] = torch.tensor([torch.inf, torch.nan, torch.finfo(dtype).tiny / 4, torch.finfo(dtype).max])
+    name = {BF16: "bf16", F16: "fp16", F32: "fp32"}[dtype]
+    program = f"""y0 = empty({name}, [3, 1100], [0, 1])
+for h in rows(3):
+    y0[h, j1100] = {name}({name}(x0[h, j1100] + {name}(x1[h, j1100] * x2[j1100])) - {name}(neg(x1[h, j1100]) * 1.5))"""
+    (got,) = check(Rows("test", [r, x, gate], program, []))
+    torch.testing.assert_close(got, r + x * gate - -x * 1.5, rtol=0, atol=0, equal_nan=True)
+
+
+def test_every_function(kernel_device):
+    x = randn(2, 40, dtype=F32)
+    terms = [f"{name}(abs(t))" for name in ("sqrt", "rsqrt", "exp", "tanh", "sigmoid", "silu")]
+    terms += ["max(t, 0.5) / min(t, -2.0)", "where(x1[h, j40], t, size(n0))"]
+    program = f"y0 = empty(fp32, [2, 40], [0, 1])\nfor h in rows(2):\n    t = x0[h, j40]\n    y0[h, j40] = {' + '.join(terms)}"
+    check(Rows("test", [x, x > 0], program, [7]))
+
+
+def test_a_strided_read_stays_inside_its_tensor(kernel_device):
+    """Every other element is read as a dense run, unless that run would pass the tensor's last element."""
+    program = "y0 = empty(bf16, [3, 8], [0, 1])\nfor h in rows(3):\n    y0[h, j8] = x0[h, j8]"
+    op = Rows("test", [randn(47).as_strided((3, 8), (16, 2))], program, [])
+    assert "split" not in op.plan(132).launches[0].kernel.fn.__code__.co_names
+    check(op)
+
+
+def test_the_text_of_a_program_is_read_back():
+    program = parse(head_rotation(2, 3, 16, 8, halves=False, across=True).program, [])
+    names = {name: name for name in ("x0", "x1", "x2", "y0")}
+    assert parse(Writer(names).program(program), []) == program
+
+
+COPY = "y0 = empty(bf16, [2, 8], [0, 1])\nfor h in rows(2):\n    "
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        ("import os", "cannot use 'import os'"),
+        ("y0 = (", "not a row program"),
+        (COPY + "y0[h, j8] = x0[h, j8].T", "cannot use"),
+        (COPY + "y0[h, j8] = x0[h, j4]", "cannot use"),
+        (COPY + "y0[h, j8] = x0[h, j8 + 1]", "can leave its shape"),
+        (COPY + "y0[h + -1, j8] = x0[h, j8]", "can leave its shape"),
+        (COPY + "y0[h, j8] = x0[x1[h], j8]", "can leave its shape"),
+        (COPY + "y0[h, j8] = x0[wrap(x0[h, 0], 2), j8]", "must be an integer"),
+        (COPY + "y0[h, j8] = x2[h, j8]", "no tensor x2"),
+        (COPY + "x0[h, j8] = 1.0", "only outputs"),
+    ],
+)
+def test_bad_programs_are_refused(program, message, device):
+    with pytest.raises(ValueError, match=message):
+        Rows("test", [randn(2, 8), torch.zeros(2, dtype=torch.int64)], program, [])()
+
+
+def test_a_position_out_of_range_is_an_error_and_writes_nothing():
+    target = torch.zeros(2, 8)
+    program = "for h in rows(2):\n    y0[wrap(x1[h], 2), j8] = x0[h, j8]"
+    with pytest.raises(IndexError):
+        RowsInPlace("test", [randn(2, 8), torch.tensor([0, 2])], program, [], [target])()
+    assert not target.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("halves", [False, True])
+def test_real_sizes(halves):
+    with torch.device("cuda"):
+        for sizes, across in (((66000, 3, 128, 128), False), ((700, 128, 128, 128), True), ((999, 7, 250, 100), False)):
+            check(head_rotation(*sizes, halves=halves, across=across))
+        for rows, width in ((5000, 320), (3000, 1536), (700, 7168), (600, 32768)):
+            check(add_layer_norm(rows, width + halves))
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("needs 12 GiB of free GPU memory")
+    with torch.device("cuda"):
+        slab = head_rotation(1024, 32, 128, 128, halves=True, across=False)
+        (want,), (x, weight, table) = slab.run_reference(), slab.inputs
+        program = slab.program.replace("1024", str(520 * 1024))
+        (got,) = Rows("test", [x.repeat(520, 1, 1), weight, table.repeat(520, 1)], program, [])()
+    assert got.numel() > 2**31
+    for part in got.split(1024):
+        torch.testing.assert_close(part, want, rtol=3e-2, atol=3e-2)
