@@ -78,7 +78,9 @@ class Editor:
         return self.call(before, aten.add.Tensor, zero, scalar)
 
     def restride(self, before: Node, node: Node, order: list[int]) -> Node:
-        return self.call(before, restride, node, order)
+        """One copy serves all who ask for that order, as the layers that share a table do."""
+        made = (user for user in node.users if user.target is restride and user.args[1] == order and user < before)
+        return next(made, None) or self.call(before, restride, node, order)
 
     def moved(self, before: Node, node: Node, moves: Iterable[Move]) -> Node:
         for move in moves:

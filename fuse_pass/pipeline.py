@@ -11,6 +11,7 @@ from fuse_patterns.row_sites import RowSite
 from fuse_patterns.sites import Site
 
 from . import image_costs, image_rewrite, policy, row_costs, row_rewrite
+from . import torch_internals as internals
 from .editor import Editor
 from .layout import Layout
 from .options import LAYOUT, NORM_ACT, Options
@@ -39,7 +40,7 @@ class _Pass:
         self.graph, self.options, self.training = graph, options, training
         self.report, self.editor = Report(), Editor(graph)
         self.layout, self.tables = Layout(graph, self._may_change_layout, training), RealTables(self.editor)
-        self.claimed: set[Node] = set()
+        self.claimed = internals.backward_nodes(graph) if training else set()
 
     def _unclaimed(self) -> Iterator[Node]:
         return (node for node in list(self.graph.nodes) if node not in self.editor.erased and node not in self.claimed)

@@ -8,7 +8,7 @@ from torch.fx import Node
 from fuse_kernels.rows.tiling import WIDEST_RESIDENT, resident
 from fuse_kernels.rows.values import Job, Value, walk
 from fuse_kernels.sizes import hint
-from fuse_patterns.jobs import along_memory, elements
+from fuse_patterns.jobs import elements
 from fuse_patterns.nodes import is_generated, is_view, numel, readers, source, value
 from fuse_patterns.row_sites import RowSite
 from fuse_patterns.sums import has_bias
@@ -24,16 +24,18 @@ def costs(site: RowSite, layout: Layout) -> Costs:
     feeding = [end for end in site.ends if all(map(is_generated, set(readers(end)) - site.nodes))]
 
     def passes(nodes: Iterable[Node]) -> float:
-        return sum(numel(node) for node in nodes if 4 * numel(node) > size) / max(size, 1)
+        return sum(numel(node) for node in nodes if 2 * numel(node) > size) / max(size, 1)
 
     if len(feeding) < len(site.results):  # a kernel runs anyway; Inductor would compute these again from their inputs
         feeding = [end for end in feeding if _reads(site, end) < BARRIER * numel(end)]
 
     saving, launches = _saving(site)
     drawback = next(filter(None, map(_drawback, site.jobs)), None)
+    if not site.along_memory:
+        drawback = "its rows do not lie along memory"
     if any(value(end).ndim > 3 and layout.feeds_convolution(end) and value(end).stride(1) != 1 for end in site.ends):
         drawback = "its result would have to be transposed for a channels-last convolution"
-    device, added = value(site.results[0]).device, len(split_off) + len(feeding) - launches
+    device, added = value(site.results[0]).device, bool(split_off) + len(feeding) - launches
     return Costs(" + ".join(site.steps), device, size, saving, passes(split_off), passes(feeding), added, drawback)
 
 
@@ -68,8 +70,6 @@ def _saving(site: RowSite) -> tuple[float, int]:
 def _drawback(job: Job) -> str | None:
     if job.reductions and not resident(job):
         return f"its rows are over {WIDEST_RESIDENT} wide, or of a symbolic width, so they would be read twice"
-    if not along_memory(job):
-        return "its rows do not lie along memory"
     head = job.rows[-1]
     if not job.across_heads and any(head not in total.free and hint(head.extent) > 8 for total in job.reductions):
         return "its statistics would be computed again for each part of a row"

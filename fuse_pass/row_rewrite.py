@@ -18,10 +18,14 @@ from .editor import Editor
 from .real_tables import RealTables
 
 
+def _order(site: RowSite, end: Node) -> list[int]:
+    return site.orders.get(end) or dimension_order(value(end))
+
+
 def _op(site: RowSite, tensor: Callable[[Node], Any], size: Callable[[Any], Any], empty: Callable[[Node], Any]) -> Rows:
     names: dict[Hashable, str] = {node: f"x{place}" for place, node in enumerate(site.inputs)}
     writer = Writer(names | {node: f"y{place}" for place, node in enumerate(site.results)})
-    results = {end: Result(value(end).dtype, value(end).shape, tuple(dimension_order(value(end)))) for end in site.ends}
+    results = {end: Result(value(end).dtype, value(end).shape, tuple(_order(site, end))) for end in site.ends}
     text = writer.program(Program({} if site.writes else results, site.jobs))
     given = (site.family, list(map(tensor, site.inputs)), text, list(map(size, writer.sizes.values())))
     if site.writes:
@@ -42,13 +46,16 @@ def insert(editor: Editor, tables: RealTables, site: RowSite) -> None:
     device = value(last).device
 
     def tensor(node: Node) -> Node:
+        order = site.orders.get(node)
         if value(node).is_complex():
-            return tables.real(node)
+            node, order = tables.real(node), order and [*order, len(order)]
+        if order:
+            return editor.restride(last, node, order)
         passed_as_number = node.op == "placeholder" and value(node).is_floating_point()
         return node if value(node).device == device or passed_as_number else editor.on_device(last, node, device)
 
     def empty(end: Node) -> Node:
-        shape, strides = value(end).shape, dense_strides(value(end).shape, dimension_order(value(end)))
+        shape, strides = value(end).shape, dense_strides(value(end).shape, _order(site, end))
         sizes = [[editor.size(last, size) for size in part] for part in (shape, strides)]
         return editor.call(last, aten.empty_strided.default, *sizes, dtype=value(end).dtype, device=device)
 

@@ -166,6 +166,16 @@ def inductor_prefers_channels_last(graph: Graph) -> bool:
 # Editing graphs
 
 
+def backward_nodes(graph: Graph) -> set[Node]:
+    """Those of a joint graph that the partitioner must be able to keep out of the forward pass."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        tangent = node.op == "placeholder" and "tangents" in node.name
+        if tangent or "backward" in node.meta.get("partitioner_tag", "") or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
 @contextlib.contextmanager
 def faking(values: Any) -> Iterator[None]:
     """Run ops on these fake values, as the graph's own were run."""

@@ -1,4 +1,7 @@
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +12,14 @@ if not HAS_GPU:
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--survey", action="store_true", help="also run the pass on every model of the survey")
+
+
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("survey") and not config.getoption("survey"):
+            item.add_marker(pytest.mark.skip(reason="needs --survey"))
         if item.get_closest_marker("gpu") and INTERPRETED:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
@@ -44,3 +53,14 @@ def kernel_device(kernels):
     """The same, as the default device. Dynamo cannot trace everything under one."""
     with torch.device(kernels):
         yield kernels
+
+
+@pytest.fixture(scope="session")
+def pretending():
+    """Calls a function in a helper process, where torch believes in a card and Triton does not interpret."""
+    from tests.support import offline
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=offline.pretend_gpu) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+            pool.submit(int).result()  # starts the process
+        yield lambda check, *args: pool.submit(check, *args).result()

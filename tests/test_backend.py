@@ -73,8 +73,8 @@ def test_a_disabled_family_is_reported(disable):
         ({"options": {"fuse_pass.froce": True}}, "Did you mean 'fuse_pass.force'.*fuse_pass.disable"),
         ({"options": {"force": True}}, "fuse_pass.force"),
         ({"options": {"max_autotun": True}}, "Did you mean 'max_autotune'"),
-        ({"options": {"fuse_pass.disable": ["norm_silu"]}}, "'norm_silu'.*norm_act, layout"),
-        ({"options": {"fuse_pass.disable": True}}, "norm_act, layout"),
+        ({"options": {"fuse_pass.disable": ["norm_silu"]}}, "'norm_silu'.*norm_act, .*, layout"),
+        ({"options": {"fuse_pass.disable": True}}, "norm_act, .*, layout"),
         ({"options": {"fuse_pass.force": "no"}}, "True or False"),
         ({"mode": "quick"}, "reduce-overhead"),
     ],
@@ -85,7 +85,7 @@ def test_a_mistake_is_an_error_that_names_the_choices(how, message):
 
 
 def test_a_mistake_in_the_constructor_is_an_error_at_once():
-    with pytest.raises(ValueError, match="norm_act, layout"):
+    with pytest.raises(ValueError, match="norm_act, .*, layout"):
         FusedBackend(disable="lay_out")
 
 

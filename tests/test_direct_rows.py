@@ -7,7 +7,14 @@ import torch.nn.functional as F
 import fuse_kernels
 from benchmarks.models import randn
 from benchmarks.subgraphs import rms
-from fuse_kernels import SwiGLU7, fused_inplace_qknorm_rope, gated_rms_norm, hardware, residual_gate_add, zero_centered_rms_norm
+from fuse_kernels import (
+    SwiGLU7,
+    fused_inplace_qknorm_rope,
+    gated_rms_norm,
+    hardware,
+    residual_gate_add,
+    zero_centered_rms_norm,
+)
 from tests.support.rotary import BF16, F16, F32
 from tests.support.rows import assert_same, both_ways
 
@@ -47,7 +54,9 @@ def expected(packed, q_weight, k_weight, table, positions, halves, eps=1e-6):
 
 
 @pytest.mark.parametrize("halves", [False, True])
-@pytest.mark.parametrize(("width", "turned", "dtype", "positions"), [(64, 64, BF16, torch.int64), (80, 20, F16, torch.int32)])
+@pytest.mark.parametrize(
+    ("width", "turned", "dtype", "positions"), [(64, 64, BF16, torch.int64), (80, 20, F16, torch.int32)]
+)
 def test_norm_rope_in_place_on_slices(halves, width, turned, dtype, positions, calls):
     packed, *others = rope_arguments(width, turned, dtype, positions)
     want = expected(packed, *others, halves, 0.25)
@@ -117,7 +126,11 @@ def test_bad_arguments_are_named_before_anything_is_written(name, change, messag
 @pytest.mark.parametrize("gate", [(2, 3, 40), (1, 1, 40), (40,), (2, 1, 40), (3, 1), ()])
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_residual_gate_add_has_eagers_bits(gate, dtype, calls):
-    residual, update, gate = randn(2, 3, 40, dtype=dtype), randn(40, 3, 2, dtype=dtype).permute(2, 1, 0), torch.randn(gate).to(dtype)
+    residual, update, gate = (
+        randn(2, 3, 40, dtype=dtype),
+        randn(40, 3, 2, dtype=dtype).permute(2, 1, 0),
+        torch.randn(gate).to(dtype),
+    )
     assert torch.equal(residual_gate_add(residual, update, gate), residual + update * gate)
     assert len(calls) == 1
 

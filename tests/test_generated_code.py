@@ -1,13 +1,6 @@
-"""The CUDA code that the backend generates and the kernels that it builds, with no GPU.
+"""The CUDA code that the backend generates and the kernels that it builds, with no GPU."""
 
-Each check runs in one helper process, where torch believes in a card and Triton does not interpret.
-"""
-
-import multiprocessing
-import os
 import re
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -17,14 +10,6 @@ from fuse_pass import FusedBackend
 from tests.support import emulation, offline
 from tests.support.calls import BF16, CALLS, image
 from tests.support.checking import Trap, check
-
-
-@pytest.fixture(scope="module")
-def pretending():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=offline.pretend_gpu) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-            pool.submit(int).result()  # starts the process
-        yield lambda check, *args: pool.submit(check, *args).result()
 
 
 def meta(*shape):

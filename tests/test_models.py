@@ -1,4 +1,4 @@
-"""Unchanged diffusers models at tiny sizes."""
+"""Unchanged convolutional models at tiny sizes."""
 
 import re
 

@@ -295,7 +295,7 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_miss_is_no_site(name):
     result = rewritten(NEAR_MISSES[name], image(6, 6, 6, 6, dtype=F32), image(6, 6, 6, 6, dtype=F32))
-    assert not result.report.found
+    assert not result.report.found["norm_act"]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,9 @@ def test_a_packed_projection_with_a_lora_branch(kernels):
         return [half_split(norm(x, w), cos, sin) for x in (q + 0.5 * lora, k)], v
 
     result = fused(fn, randn(2, 5, 112), randn(2, 5, 4, 16), randn(16), *tables(5, 1), kernels=kernels)
-    assert_expected_inline(result.text, """\
+    assert_expected_inline(
+        result.text,
+        """\
 t0 = view(in0, [2, 5, 7, 16])
 t1 = split_with_sizes(t0, [4, 2, 1], 2)
 t2 = qk_norm_rope(in3, in0, in1, in2, in4):
@@ -49,7 +51,8 @@ t2 = qk_norm_rope(in3, in0, in1, in2, in4):
         t4 = bf16(x0[j8 + 8] * bf16(t1 * t2))
         y1[i0, i1, h, j8] = bf16(bf16(t3 * x3[i1, 0, j8]) + bf16(neg(t4) * x4[i1, 0, j8]))
         y1[i0, i1, h, j8 + 8] = bf16(bf16(t4 * x3[i1, 0, j8 + 8]) + bf16(t3 * x4[i1, 0, j8 + 8]))
-return t2, t2.1, t1.2""")
+return t2, t2.1, t1.2""",
+    )
 
 
 def streams(text, image, w, cos, sin, join_first):
@@ -120,7 +123,9 @@ def decode(q, k, v, w, cos, sin, keys, values, length):
 def test_q_k_and_v_with_a_static_cache_are_one_op(kernels):
     args = (*(randn(2, 3, heads, 16) for heads in (4, 2, 2)), randn(16), *tables(3))
     result = fused(decode, *args, randn(2, 2, 9, 16), randn(2, 2, 9, 16), torch.tensor(5), kernels=kernels)
-    assert_expected_inline(result.text, """\
+    assert_expected_inline(
+        result.text,
+        """\
 t0 = empty_strided([2, 4, 3, 16], [192, 16, 64, 1], dtype=torch.bfloat16)
 t1 = qk_norm_rope(in1, in2, in0, in3, in4, in5, in8) into [t0, in6, in7]:
     for i0, i1, h in rows(2, 3, 4):
@@ -143,7 +148,8 @@ t1 = qk_norm_rope(in1, in2, in0, in3, in4, in5, in8) into [t0, in6, in7]:
         y2[i0, h, wrap(i1 + x5[()], 9), j16] = x6[i0, i1, h, j16]
 t2 = copy_(in6, t1.2)
 t3 = copy_(in7, t1.3)
-return t1.1""")
+return t1.1""",
+    )
 
 
 def into_a_slice(cache, k, at):
@@ -193,7 +199,9 @@ def test_a_key_that_is_rotated_in_its_own_cache():
 
 def test_a_norm_with_no_rotation_in_front_of_attention():
     def fn(text, image, w):
-        q, k, v = (torch.cat([f(text[i], w[i]), f(image[i], w[i])], 2) for i, f in enumerate((norm, norm, lambda x, _: x)))
+        q, k, v = (
+            torch.cat([f(text[i], w[i]), f(image[i], w[i])], 2) for i, f in enumerate((norm, norm, lambda x, _: x))
+        )
         return F.scaled_dot_product_attention(q, k, v)
 
     result = fused(fn, randn(3, 1, 2, 4, 16), randn(3, 1, 2, 6, 16), randn(3, 16), identical=0)

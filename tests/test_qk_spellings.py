@@ -18,12 +18,18 @@ ONE_OP = ["qk_norm_rope"]
 
 def arguments(batch=2, tokens=5, heads=3, width=16, dtype=BF16, table=None, table_dtype=F32):
     tables = (randn(*(table or (1, tokens, 1)), width, dtype=table_dtype) for _ in range(2))
-    return randn(batch, tokens, heads, width, dtype=dtype), *(randn(heads, width, dtype=dtype) for _ in range(2)), *tables
+    return (
+        randn(batch, tokens, heads, width, dtype=dtype),
+        *(randn(heads, width, dtype=dtype) for _ in range(2)),
+        *tables,
+    )
 
 
 def test_half_split_with_grouped_keys():
     work = SUBGRAPHS["qk_half_split"](False)
-    assert_expected_inline(fused(work.fn, *work.args).text, """\
+    assert_expected_inline(
+        fused(work.fn, *work.args).text,
+        """\
 t0 = qk_norm_rope(in2, in1, in0, in3, in5, in4):
     y0 = empty(bf16, [1, 32, 6, 128], [0, 2, 1, 3])
     y1 = empty(bf16, [1, 8, 6, 128], [0, 2, 1, 3])
@@ -43,14 +49,17 @@ t0 = qk_norm_rope(in2, in1, in0, in3, in5, in4):
         t4 = bf16(x4[j64 + 64] * bf16(t1 * t2))
         y1[0, h, i0, j64] = bf16(bf16(t3 * x2[0, 0, i0, j64]) + bf16(neg(t4) * x3[0, 0, i0, j64]))
         y1[0, h, i0, j64 + 64] = bf16(bf16(t4 * x2[0, 0, i0, j64 + 64]) + bf16(t3 * x3[0, 0, i0, j64 + 64]))
-return t0, t0.1""")
+return t0, t0.1""",
+    )
 
 
 def test_across_heads_by_assignment_on_a_gpu():
     def fn(x, w, b, cos, sin):
         return ROTATIONS["assigned"](NORMS["across_heads_operator"](x, w, b), cos, sin)
 
-    assert_expected_inline(fused(fn, *arguments(), fake_gpu=True).text, """\
+    assert_expected_inline(
+        fused(fn, *arguments(), fake_gpu=True).text,
+        """\
 t0 = qk_norm_rope(in0, in1, in3, in4):
     y0 = empty(bf16, [2, 5, 3, 16], [0, 1, 2, 3])
     for i0, i1, h in rows(2, 5, 3):
@@ -63,7 +72,8 @@ t0 = qk_norm_rope(in0, in1, in3, in4):
         t6 = x3[0, i1, 0, 2 * j8 + 1]
         y0[i0, i1, h, 2 * j8] = bf16(t3 * t4 - t5 * t6)
         y0[i0, i1, h, 2 * j8 + 1] = bf16(t3 * t6 + t5 * t4)
-return t0""")
+return t0""",
+    )
 
 
 def test_a_complex_table_is_built_from_real_pairs():
@@ -72,7 +82,9 @@ def test_a_complex_table_is_built_from_real_pairs():
         return [torch.view_as_real(torch.view_as_complex(rms(y).unflatten(-1, (-1, 2))) * turn) for y in x]
 
     result = fused(fn, randn(2, 5, 3, 16), torch.randn(5, 4), torch.randn(5, 6, dtype=torch.complex64))
-    assert_expected_inline(result.text, """\
+    assert_expected_inline(
+        result.text,
+        """\
 t0 = view_as_real(in1)
 t1 = full([5, 4], 1, dtype=torch.float32)
 t2 = cos(in0)
@@ -113,7 +125,8 @@ t17 = qk_norm_rope(in2, t16):
         t6 = x1[i0, j8, 1]
         y1[i0, h, j8, 0] = t3 * t4 - t5 * t6
         y1[i0, h, j8, 1] = t3 * t6 + t5 * t4
-return t17, t17.1""")
+return t17, t17.1""",
+    )
 
 
 @pytest.mark.parametrize("name", NORMS)

@@ -19,7 +19,11 @@ WIDTH = 24
 
 def stream(dtype=BF16, gate=(2, 1), gate_dtype=None):
     """A residual, a branch, and a projection that holds a gate, a scale and a shift."""
-    return randn(2, 5, WIDTH, dtype=dtype), randn(2, 5, WIDTH, dtype=dtype), randn(*gate, 3 * WIDTH, dtype=gate_dtype or dtype)
+    return (
+        randn(2, 5, WIDTH, dtype=dtype),
+        randn(2, 5, WIDTH, dtype=dtype),
+        randn(*gate, 3 * WIDTH, dtype=gate_dtype or dtype),
+    )
 
 
 def ln(x):
@@ -32,7 +36,9 @@ def test_a_gate_a_norm_and_its_modulation():
         r = r + gate * x
         return r, ln(r) * (1 + scale) + shift
 
-    assert_expected_inline(fused(fn, *stream()).text, """\
+    assert_expected_inline(
+        fused(fn, *stream()).text,
+        """\
 t0 = gated_residual(in2, in0, in1):
     y0 = empty(bf16, [2, 5, 24], [0, 1, 2])
     y1 = empty(bf16, [2, 5, 24], [0, 1, 2])
@@ -41,7 +47,8 @@ t0 = gated_residual(in2, in0, in1):
         t1 = t0 - sum(t0, j24) / 24.0
         y1[i0, h, j24] = bf16(bf16(bf16(t1 * rsqrt(sum(t1 * t1, j24) / 24.0 + 1e-06)) * bf16(x1[i0, 0, j24 + 24] + 1.0)) + x1[i0, 0, j24 + 48])
         y0[i0, h, j24] = t0
-return t0, t0.1""")
+return t0, t0.1""",
+    )
 
 
 def test_a_residual_add_and_an_rms_norm_on_a_gpu():
@@ -49,7 +56,9 @@ def test_a_residual_add_and_an_rms_norm_on_a_gpu():
         r = r + x
         return r + F.rms_norm(r, w.shape, w, 1e-5) @ mix
 
-    assert_expected_inline(fused(fn, *stream()[:2], randn(WIDTH), randn(WIDTH, WIDTH), fake_gpu=True).text, """\
+    assert_expected_inline(
+        fused(fn, *stream()[:2], randn(WIDTH), randn(WIDTH, WIDTH), fake_gpu=True).text,
+        """\
 t0 = rms_norm(in0, in1, in2):
     y0 = empty(bf16, [2, 5, 24], [0, 1, 2])
     y1 = empty(bf16, [2, 5, 24], [0, 1, 2])
@@ -61,18 +70,22 @@ t1 = reshape(t0.1, [10, 24])
 t2 = mm(t1, in3)
 t3 = view(t2, [2, 5, 24])
 t4 = add(t0, t3)
-return t4""")
+return t4""",
+    )
 
 
 def test_a_gated_rms_norm():
     work = SUBGRAPHS["gated_rms"](False)
-    assert_expected_inline(fused(work.fn, *work.args).text, """\
+    assert_expected_inline(
+        fused(work.fn, *work.args).text,
+        """\
 t0 = rms_norm(in1, in0, in2):
     y0 = empty(bf16, [6, 128], [0, 1])
     for h in rows(6):
         t0 = x1[h, j128]
         y0[h, j128] = bf16(bf16(x0[j128] * bf16(t0 * rsqrt(sum(t0 * t0, j128) / 128.0 + 1e-06))) * silu(x2[h, j128]))
-return t0""")
+return t0""",
+    )
 
 
 def test_swiglu_with_a_bias_for_each_expert():
@@ -81,7 +94,9 @@ def test_swiglu_with_a_bias_for_each_expert():
         gate, up = x[:, ::2].clamp(max=3.0), x[:, 1::2].clamp(-3.0, 3.0)
         return (up + 1) * (gate * torch.sigmoid(gate * 1.5))
 
-    assert_expected_inline(fused(fn, 4 * randn(5, 16), randn(3, 16), torch.tensor([0, 0, 1, 2, 1])).text, """\
+    assert_expected_inline(
+        fused(fn, 4 * randn(5, 16), randn(3, 16), torch.tensor([0, 0, 1, 2, 1])).text,
+        """\
 t0 = unsqueeze(in1, 1)
 t1 = gt(t0, 1)
 t2 = swiglu(t1, in2, in1, in0):
@@ -91,7 +106,8 @@ t2 = swiglu(t1, in2, in1, in0):
         t1 = bf16(0.0)
         t2 = bf16(min(bf16(where(t0, t1, bf16(x1[h, 2 * j8] + x3[wrap(x2[h], 3), 2 * j8]))), 3.0))
         y0[h, j8] = bf16(bf16(bf16(min(max(bf16(where(t0, t1, bf16(x1[h, 2 * j8 + 1] + x3[wrap(x2[h], 3), 2 * j8 + 1]))), -3.0), 3.0)) + 1.0) * bf16(t2 * bf16(sigmoid(bf16(t2 * 1.5)))))
-return t2""")
+return t2""",
+    )
 
 
 GATES = {
@@ -118,7 +134,9 @@ MODULATIONS = {
     "scale_alone": lambda y, s, t: [ln(y) * s],
     "rms_norm": lambda y, s, t: [rms(y).to(y.dtype) * (1 + s)],
     "two_modulations": lambda y, s, t: [(n := ln(y)) * (1 + s) + t, n * (1 + t) + s],
-    "per_token_range": lambda y, s, t: [torch.cat([(n := ln(y))[:, :2] * (1 + s[..., :1, :]), n[:, 2:] + t[..., :1, :]], 1)],
+    "per_token_range": lambda y, s, t: [
+        torch.cat([(n := ln(y))[:, :2] * (1 + s[..., :1, :]), n[:, 2:] + t[..., :1, :]], 1)
+    ],
 }
 
 
@@ -179,7 +197,9 @@ def plain_add(r, x, p):
     return (r := r + x), ln(r)
 
 
-@pytest.mark.parametrize("fn", [gathered_gate, normalised_branch, streams_split_and_joined, modulation_alone, plain_add])
+@pytest.mark.parametrize(
+    "fn", [gathered_gate, normalised_branch, streams_split_and_joined, modulation_alone, plain_add]
+)
 def test_a_whole_chain_is_one_op(fn, kernels):
     result = fused(fn, *stream(), kernels=kernels)
     assert sum(call in ("gated_residual", "rms_norm") for call in result.work) == 1
@@ -268,7 +288,10 @@ def test_a_near_miss_stays(name):
 def test_a_disabled_family_is_not_taken_in_by_a_neighbour():
     options = Options(force=True, disable=frozenset({"rms_norm"}))
     result = rewritten(block("plain", "rms_norm"), *stream(), options=options)
-    assert {site.family: site.outcome for site in result.report.sites} == {"gated_residual": "fused", "rms_norm": "left"}
+    assert {site.family: site.outcome for site in result.report.sites} == {
+        "gated_residual": "fused",
+        "rms_norm": "left",
+    }
     assert "mean" in result.work
 
 

@@ -18,7 +18,9 @@ def check(op):
         return op.run_kernels()
 
 
-@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 7), (9, 256), (5, 257), (3, 1000), (2, 5120), (1, 32768), (2, 33000)])
+@pytest.mark.parametrize(
+    ("rows", "width"), [(1, 1), (3, 7), (9, 256), (5, 257), (3, 1000), (2, 5120), (1, 32768), (2, 33000)]
+)
 def test_rows_of_any_width(rows, width, kernel_device):
     check(add_layer_norm(rows, width))
 

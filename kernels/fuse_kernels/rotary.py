@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from . import checks
-from .rows import op  # noqa: F401  # declares the op
+from .rows.op import Rows, RowsInPlace
+from .rows.text import DTYPE_NAMES
 from .rows.tiling import WIDEST_RESIDENT
+from .sizes import plain
 
 POSITIONS = (torch.int32, torch.int64)
 
@@ -46,20 +48,39 @@ def fused_inplace_qknorm_rope(
     checks.require(not checks.wants_gradient(q, k), "q and k are changed in place, so they cannot need a gradient")
     if not torch.compiler.is_compiling():
         checks.require(not _overlap(q, k), "q and k must not share elements, with each other or among their own")
-    jobs = [_norm_rope(place, width, turned, is_neox, float(eps)) for place in (0, 1)]
     inputs = [given.detach() for given in (q_weight, k_weight, cos_sin_cache, positions)]
-    sizes = [q.shape[1], k.shape[1], tokens, cos_sin_cache.shape[0]]
-    torch.ops.fuse_pass.rows_("qk_norm_rope", inputs, "\n".join(jobs), sizes, [q, k])
+    run = torch.ops.fuse_pass.qk_norm_rope_ if torch.compiler.is_compiling() else _run
+    run(q, k, inputs, width, turned, bool(is_neox), float(eps))
 
 
-def _norm_rope(place: int, width: int, turned: int, halves: bool, eps: float) -> str:
-    """The job for one tensor of a `RowsInPlace`."""
+def _run(q: Tensor, k: Tensor, inputs: list[Tensor], width: int, turned: int, halves: bool, eps: float) -> None:
+    """Inductor takes the symbolic offset of a view that an op writes to for 0, so such views are assigned to."""
+    in_place = all(isinstance(plain(x.storage_offset()), int) for x in (q, k))
+    sources = ("y0", "y1") if in_place else ("x4", "x5")
+    jobs = [_norm_rope(place, source, width, turned, halves, eps) for place, source in enumerate(sources)]
+    sizes = [q.shape[1], k.shape[1], q.shape[0], inputs[2].shape[0]]
+    if in_place:
+        RowsInPlace("qk_norm_rope", inputs, "\n".join(jobs), sizes, [q, k])()
+        return
+    news = [f"y{place} = empty({DTYPE_NAMES[q.dtype]}, [n2, n{place}, {width}], [0, 1, 2])" for place in (0, 1)]
+    for x, new in zip((q, k), Rows("qk_norm_rope", [*inputs, q, k], "\n".join(news + jobs), sizes)(), strict=True):
+        x.copy_(new)
+
+
+# Dynamo cannot ask a tensor for its offset. It sees this op, and the next stage of tracing sees its body.
+_SCHEMA = "(Tensor(a!) q, Tensor(b!) k, Tensor[] inputs, int width, int turned, bool halves, float eps) -> ()"
+torch.library.define("fuse_pass::qk_norm_rope_", _SCHEMA)
+torch.library.impl("fuse_pass::qk_norm_rope_", "CompositeImplicitAutograd", _run)
+
+
+def _norm_rope(place: int, source: str, width: int, turned: int, halves: bool, eps: float) -> str:
+    """The job that reads `source` and writes the output at `place`."""
     j, rest = f"j{turned // 2}", f"j{width - turned}"
     runs = [(j, j), (f"{j} + {turned // 2}", j)] if halves else [(f"2 * {j}", j), (f"2 * {j} + 1", j)]
     runs += [(f"{rest} + {turned}", rest)] if turned < width else []
     places = [f"y{place}[i, h, {lanes}]" for lanes, _ in runs]
-    squares = " + ".join(f"sum({at} * {at}, {over})" for at, (_, over) in zip(places, runs, strict=True))
-    a, b, *unturned = (f"{at} * (r * x{place}[{lanes}])" for at, (lanes, _) in zip(places, runs, strict=True))
+    squares = " + ".join(f"sum({source}[i, h, {at}] * {source}[i, h, {at}], {over})" for at, over in runs)
+    a, b, *unturned = (f"{source}[i, h, {at}] * (r * x{place}[{at}])" for at, _ in runs)
     lines = [
         f"r = rsqrt(({squares}) / {width} + {eps!r})",
         f"cos = x2[within(x3[i], n3), {j}]",

@@ -51,10 +51,10 @@ def stride(access: Value, var: Var) -> int:
     )
 
 
-def along_memory(job: Job) -> bool:
-    """Whether neighbouring lanes lie close together in the largest load and in every store."""
-    accesses = [*sorted(job.loads, key=elements)[-1:], *(store.place for store in job.stores)]
-    return all(stride(access, lane) <= max(SPLITS) for access in accesses for lane in lanes_of(access))
+def against_memory(job: Job) -> list[Value]:
+    """The loads and stores whose neighbouring lanes lie far apart in eager's memory."""
+    accesses = [*job.loads, *(store.place for store in job.stores)]
+    return [access for access in accesses if any(stride(access, lane) > max(SPLITS) for lane in lanes_of(access))]
 
 
 def pieces_of(shape: Sequence[Size], store_at: Callable[[At], Store]) -> list[Piece]:

@@ -177,7 +177,7 @@ def gathered_shape(base: Node, indices: Sequence[Node | None]) -> tuple[Size, ..
 
 
 def gathered(base: Node, indices: Sequence[Node | None], index: At, integer: Callable[[Node, At, Size], Index]) -> At:
-    """The element of `base` that `base[indices]` has at `index`. `integer` reads an index tensor, for an axis of a size."""
+    """The element of `base` that `base[indices]` has at `index`. `integer` reads an index for an axis of some size."""
     dims, axes = _indexed_axes(indices)
     own, others = index[axes], iter((*index[: axes.start], *index[axes.stop :]))
     return tuple(

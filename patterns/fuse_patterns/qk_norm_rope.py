@@ -1,6 +1,6 @@
 """The family qk_norm_rope: a rotation with the norms around it, or a norm that attention reads with no rotation."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +9,6 @@ from torch.fx import Node
 from fuse_kernels.sizes import same_shape
 
 from .indices import Lost
-from .jobs import along_memory
 from .nodes import aten, is_generated, numel, readers, value
 from .origins import is_move
 from .regions import cone, data_inputs, ends_after, is_free
@@ -87,8 +86,10 @@ def _with_values(site: RowSite, claimed: Collection[Node]) -> RowSite:
         except Lost:
             continue
         only_moves = all(is_move(part) or part in copy.results for part in copy.nodes)
-        in_memory = not any(is_generated(given) and 4 * numel(given) > numel(write.written if write else node) for given in copy.inputs)
-        if only_moves and in_memory and all(map(along_memory, copy.jobs)) and site.joined(copy).is_one_step():
+        in_memory = not any(
+            is_generated(given) and 4 * numel(given) > numel(write.written if write else node) for given in copy.inputs
+        )
+        if only_moves and in_memory and copy.along_memory and site.joined(copy).is_one_step():
             return site.joined(copy)
     return site
 

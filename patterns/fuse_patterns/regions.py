@@ -1,7 +1,7 @@
 """How far a row op reaches around its core: where its results are, and which nodes it takes in."""
 
 import heapq
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from torch.fx import Node
 
@@ -76,17 +76,18 @@ def ends_after(core: Node, origins: Collection[Node] = (), stop: Collection[Node
     return ends
 
 
-def branches_after(start: Collection[Node], stop: Collection[Node], copies: bool) -> list[Node]:
+def branches_after(start: Collection[Node], stop: Collection[Node], passes: Callable[[Node], bool]) -> list[Node]:
     """Of `start` and all that can be computed from it in one step, the results that others need.
 
-    Work that only feeds other pointwise work is left to that. `copies` says whether a cat or a clone may be passed.
+    Work that only feeds other pointwise work is left to that. `passes` says which nodes may join.
     """
     group, waiting = set(start), set()  # the waiting ones need something from outside the group first
     pending = sorted({user for node in start for user in users(node)} - group)
-    while pending and len(group) + len(waiting) < len(start) + 2 * FARTHEST:
+    while pending and max(len(group) - len(start), len(waiting)) < FARTHEST:
         node = pending.pop(0)
-        is_copy = is_move(node) and not is_view(node) and not is_free(node)
-        joins = node not in stop and waiting.isdisjoint(node.all_input_nodes) and (copies or not is_copy)
+        if node.is_impure():  # it cannot wait for the op
+            break
+        joins = node not in stop and waiting.isdisjoint(node.all_input_nodes) and passes(node)
         (group if joins and _continues(node, group, ()) else waiting).add(node)
         pending = sorted({*pending, *users(node)} - group)
 
@@ -131,9 +132,8 @@ def writes_of(end: Node) -> Iterator[tuple[Write, set[Node]]]:
     for user in users(end):
         if (write := write_at(user)) and write.written is end:
             yield write, set()
-        elif is_tensor(user) and len(users(user)) == 1 and data_inputs(user) == [end]:
-            if is_cast(user) or (is_move(user) and user.target not in SCATTERS):
-                yield from ((write, way | {user}) for write, way in writes_of(user))
+        elif (is_cast(user) or is_move(user)) and len(users(user)) == 1 and data_inputs(user) == [end]:
+            yield from ((write, way | {user}) for write, way in writes_of(user))
 
 
 def cone(roots: Iterable[Node], replaced: Collection[Node] = (), stop: Collection[Node] = ()) -> set[Node]:
@@ -165,10 +165,10 @@ def main_part(owned: Collection[Node], cores: Iterable[Node]) -> set[Node]:
 def with_operands(inside: Collection[Node], read: Iterable[Node] = ()) -> set[Node]:
     """And the steps, such as a cast, `1 + w` or a gather, that would otherwise take a launch to prepare an operand."""
     operands = {given for node in inside for given in data_inputs(node)}.union(read).difference(inside)
-    return set(inside).union(*(_prepared(operand, LONGEST_OPERAND) or () for operand in operands))
+    return set(inside).union(*(prepared(operand) or () for operand in operands))
 
 
-def _prepared(node: Node, depth: int) -> set[Node] | None:
+def prepared(node: Node, depth: int = LONGEST_OPERAND) -> set[Node] | None:
     """The nodes between tensors that are in memory anyway and this one, or None if there is no such short way."""
     if not can_follow(node):
         return set() if not is_fusible(node) or _has_many_readers(node) else None
@@ -179,7 +179,7 @@ def _prepared(node: Node, depth: int) -> set[Node] | None:
     free = node.target in COMPLEX or (is_free(node) and not viewed)
     if not (viewed or free or (is_fusible(node) and all(map(is_generated, readers(node)))) or node.target in GATHERS):
         return set()
-    earlier = _prepared(inputs[0], depth - 1) if depth and len(inputs) == 1 else None
+    earlier = prepared(inputs[0], depth - 1) if depth and len(inputs) == 1 else None
     if earlier is not None:
         return earlier | {node} if earlier or not viewed else earlier
     if len(inputs) == 1:

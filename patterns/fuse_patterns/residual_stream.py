@@ -1,6 +1,7 @@
 """The families gated_residual, rms_norm and swiglu. Their cores often touch, and then one op takes them all."""
 
-from collections.abc import Collection, Mapping
+import itertools
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,7 +12,8 @@ from .gates import computed, is_gated_sum, is_residual_sum, swiglu_result
 from .indices import Lost
 from .nodes import aten, is_cast, is_generated, is_identity, numel, source, users
 from .norms import Norm
-from .regions import branches_after, cone, data_inputs, is_free, main_part
+from .origins import is_move
+from .regions import branches_after, cone, data_inputs, is_free, main_part, prepared
 from .row_sites import GATED_RESIDUAL, RMS_NORM, SWIGLU, RowSite, best_of, traced
 from .tracing import can_follow, why_not_followed
 from .written_norms import row_norm
@@ -60,22 +62,30 @@ def site_at(node: Node, claimed: Collection[Node]) -> RowSite | None:
     if not all(can_follow(part) and part not in claimed for part in core.nodes):
         return RowSite(((core.family, node),), core.nodes, lost=why_not_followed(core.nodes))
 
-    def around(start: frozenset[Node], copies: bool, stop: Collection[Node] = claimed) -> RowSite:
-        site = traced(branches_after(start, stop, copies), [core.first, core.result], stop)
+    def around(start: frozenset[Node], passes: Callable[[Node], bool], stop: Collection[Node] = claimed) -> RowSite:
+        site = traced(branches_after(start, stop, passes), [core.first, core.result], stop)
         if node not in site.nodes:
             raise Lost("a value inside it has another user that the op cannot supply")
         return site
 
     def alone() -> RowSite:
-        """Without the reductions and copies in front of it."""
+        """Without the reductions and copies around it."""
         earlier = cone(core.nodes, stop=claimed) - core.nodes
-        return around(core.nodes, False, {*claimed, *(n for n in earlier if not is_free(n) and arithmetic(n) is None)})
+        return around(core.nodes, _is_pointwise, {*claimed, *itertools.filterfalse(_is_pointwise, earlier)})
 
     starts = dict.fromkeys([core.nodes | _shared_producers(core, claimed), core.nodes])
-    attempts = [partial(around, start, copies) for start in starts for copies in (True, False)]
+    attempts = [partial(around, start, passes) for start in starts for passes in (can_follow, _is_no_copy)]
     site = best_of([*attempts, alone], core.nodes)
     cores = {part: found for part in sorted(site.nodes) if (found := core if part is node else core_at(part))}
     return _described(site, cores)
+
+
+def _is_pointwise(node: Node) -> bool:
+    return is_free(node) or arithmetic(node) is not None
+
+
+def _is_no_copy(node: Node) -> bool:
+    return is_free(node) or not is_move(node)
 
 
 def _shared_producers(core: Core, claimed: Collection[Node]) -> set[Node]:
@@ -86,7 +96,8 @@ def _shared_producers(core: Core, claimed: Collection[Node]) -> set[Node]:
         way = {node}
         while is_free(node):
             way.add(node := source(node))
-        if can_follow(node) and is_generated(node) and numel(node) == numel(core.result) and node not in claimed:
+        fits = can_follow(node) and is_generated(node) and numel(node) == numel(core.result)
+        if fits and node not in claimed and not prepared(node):  # a step from one tensor is as cheap to repeat
             found |= way | owned
     return found
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from fuse_kernels.sizes import same
+from fuse_kernels.sizes import hint, same
 
 from .expressions import arithmetic, function_of
 from .nodes import arguments, aten, is_cast, is_tensor, numel, prims, source, value
@@ -124,5 +124,6 @@ def _matrix_product(node: Node) -> Rotation | None:
         own = value(factor).shape
         if 2 * numel(factor) == numel(product) and len(own) == len(shape) and same(own[dims[0]], 2):
             found = _viewed_input(product, factor)
-            return Rotation(found.input, node, found.way)
+            is_row = is_tensor(found.input) and hint(value(found.input).shape[-1]) > 2
+            return Rotation(found.input, node, found.way) if is_row else None
     return None

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch.fx import Node
 
-from fuse_kernels.rows.values import Job, Store
+from fuse_kernels.rows.values import Job, Store, lanes_of
+from fuse_kernels.sizes import dimension_order
 
 from .indices import Lost
-from .jobs import along_memory, jobs_of, pieces_of
-from .nodes import can_wait, users, value
+from .jobs import against_memory, elements, jobs_of, pieces_of
+from .nodes import can_wait, escapes, is_generated, users, value
 from .regions import can_be_result, cone, main_part, with_operands, writes_of
 from .stores import Write
 from .tracing import Tracer
@@ -39,6 +41,26 @@ class RowSite:
     @property
     def family(self) -> str:
         return self.anchors[0][0]
+
+    @cached_property
+    def orders(self) -> dict[Node, list[int]]:
+        """Other memory orders than eager's, which bring the lanes together, for tensors that are yet to be laid out."""
+        orders = {}
+        for node, *index in (access.args for job in self.jobs for access in against_memory(job)):
+            dims = [dim for dim, at in enumerate(index[: value(node).ndim]) if lanes_of(at)]
+            free = node in self.ends or (node in self.inputs and is_generated(node))
+            if free and len(dims) == 1 and not escapes(node):
+                orders[node] = [*(dim for dim in dimension_order(value(node)) if dim not in dims), *dims]
+        return orders
+
+    @property
+    def along_memory(self) -> bool:
+        """Small operands aside, which stay in the cache."""
+        return all(
+            access.args[0] in self.orders or 2 * elements(access) <= max(map(elements, job.loads), default=0)
+            for job in self.jobs
+            for access in against_memory(job)
+        )
 
     def joined(self, other: "RowSite") -> "RowSite":
         fields = ("anchors", "ends", "writes", "jobs")
@@ -91,6 +113,6 @@ def best_of(attempts: Iterable[Callable[[], RowSite]], nodes: Iterable[Node]) ->
         except Lost as lost:
             reason = str(lost)
         else:
-            if all(map(along_memory, found[-1].jobs)):
+            if found[-1].along_memory:
                 return found[-1]
     return found[0] if found else RowSite((), frozenset(nodes), lost=reason)

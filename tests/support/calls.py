@@ -126,7 +126,12 @@ for h in rows(n0):
     centred = total - sum(total, j{width}) / {width}
     y0[h, j{width}] = total
     y1[h, j{width}] = centred * rsqrt(sum(centred * centred, j{width}) / {width} + 1e-05) * x2[j{width}]"""
-    return Rows("test", [(torch.randn(shape) + 1).to(BF16) for shape in ((rows, width), (rows, width), (width,))], program, [rows])
+    return Rows(
+        "test",
+        [(torch.randn(shape) + 1).to(BF16) for shape in ((rows, width), (rows, width), (width,))],
+        program,
+        [rows],
+    )
 
 
 def head_rotation(tokens, heads, width, turned, halves, across, dtype=BF16):
@@ -141,7 +146,11 @@ def head_rotation(tokens, heads, width, turned, halves, across, dtype=BF16):
     lines = [f"r = rsqrt(({squares}) / {width * (heads if across else 1)} + 1e-06)"]
     lines += [f"y0[i, h, {at}] = {value}" for (at, _), value in zip(runs, values, strict=True)]
     head = f"y0 = empty({name}, [{tokens}, {heads}, {width}], [0, 1, 2])\nfor i, h in rows({tokens}, {heads}):"
-    inputs = [torch.randn(tokens, heads, width).to(dtype), torch.randn(heads, width).to(dtype), torch.randn(tokens, turned)]
+    inputs = [
+        torch.randn(tokens, heads, width).to(dtype),
+        torch.randn(heads, width).to(dtype),
+        torch.randn(tokens, turned),
+    ]
     return Rows("test", inputs, "\n    ".join([head, *lines]), [])
 
 

@@ -48,7 +48,9 @@ def check(trap: Trap, backend: str | Callable[..., Any], options: dict[str, Any]
             compare(f"call {turn}, {name}", got[name], want[name], tolerance)
             if trap.identical and want[name].dtype in (BF16, F16):
                 differing = (got[name].nan_to_num() != want[name].nan_to_num()).sum().item()
-                require(differing <= math.ceil((1 - trap.identical) * want[name].numel()), f"{name}: {differing} differ")
+                require(
+                    differing <= math.ceil((1 - trap.identical) * want[name].numel()), f"{name}: {differing} differ"
+                )
 
 
 def observe(trap: Trap, fn: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Tensor]:

@@ -40,20 +40,25 @@ class Rewritten:
         return self.report.fused["norm_act"]
 
 
-def rewritten(fn, *args, options=FORCE, fake_gpu=False, dynamic=False, identical=0.0):
-    """Unless the GPU is fake, the rewritten graph is also run, and must give eager's values, strides and aliasing."""
-    texts, report = [], Report()
+def rewriting(options=FORCE, run=True):
+    """A backend that applies the pass and generates no code, and what it made of its last graph."""
+    result = Rewritten("", Report())
 
     def rewrite(module, _):
-        report._extend(pipeline.run(module.graph, options, training=False))
+        result.report._extend(pipeline.run(module.graph, options, training=False))
         module.graph.lint()
-        texts.append(text_of(module.graph))
+        result.text = text_of(module.graph)
         torch_internals.decompose_kept_whole(module.graph)
         module.recompile()
-        return (lambda *_: [node.meta["val"] for node in module.graph.output_node().args[0]]) if fake_gpu else module
+        return module if run else lambda *_: [node.meta["val"] for node in module.graph.output_node().args[0]]
 
     table = torch_internals._Decompositions()
-    backend = aot_autograd(fw_compiler=rewrite, decompositions=table, keep_inference_input_mutations=True)
+    return aot_autograd(fw_compiler=rewrite, decompositions=table, keep_inference_input_mutations=True), result
+
+
+def rewritten(fn, *args, options=FORCE, fake_gpu=False, dynamic=False, identical=0.0):
+    """Unless the GPU is fake, the rewritten graph is also run, and must give eager's values, strides and aliasing."""
+    backend, result = rewriting(options, run=not fake_gpu)
     if fake_gpu:
         fn, args = on_fake_gpu((fn, args))
         torch.compiler.reset()
@@ -61,7 +66,7 @@ def rewritten(fn, *args, options=FORCE, fake_gpu=False, dynamic=False, identical
             torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)(*args)
     else:
         check(Trap(fn, [args], compile_kwargs={"dynamic": dynamic}, identical=identical), backend)
-    return Rewritten(texts[-1], report)
+    return result
 
 
 def text_of(graph):
@@ -98,7 +103,9 @@ def text_of(graph):
             names[node] = names[first]
         else:
             name = node.target.__name__.split(".")[0]
-            options = {key: value for key, value in node.kwargs.items() if key not in ("device", "layout", "pin_memory")}
+            options = {
+                key: value for key, value in node.kwargs.items() if key not in ("device", "layout", "pin_memory")
+            }
             given = [*map(show, node.args), *(f"{key}={show(value)}" for key, value in options.items())]
             names[node] = f"t{len(lines)}"
             lines.append(f"{names[node]} = {name}({', '.join(given[:3] if name == 'convolution' else given)})")

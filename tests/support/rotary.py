@@ -110,7 +110,9 @@ def part(rotate, leading):
 
 
 def per_axis(x, cos, sin):
-    return torch.cat([narrow(half_split)(*own) for own in zip(*(t.chunk(2, -1) for t in (x, cos, sin)), strict=True)], -1)
+    return torch.cat(
+        [narrow(half_split)(*own) for own in zip(*(t.chunk(2, -1) for t in (x, cos, sin)), strict=True)], -1
+    )
 
 
 def neighbours_to_halves(x, cos, sin):

@@ -124,11 +124,15 @@ def _tiling(job: Job, warps: int, few: bool) -> Tiling:
         rows = vectors // lanes
     elif width <= NARROW:
         lanes = _block(extents, 32, NARROW)
-        small = few or warps == 1 or any(extent % lanes for extent in extents) and width <= 64
+        small = few or warps == 1 or (any(extent % lanes for extent in extents) and width <= 64)
         rows = max(SMALLEST_TILE * (1 if small else 2), vectors) // power_of_two(width)
     else:
         rows = 1 if few or width >= SMALLEST_TILE else 2
-        lanes = _block(extents, max(vectors // rows // 4, power_of_two(width) // 16, 32), max(vectors // rows, power_of_two(width) // 16))
+        lanes = _block(
+            extents,
+            max(vectors // rows // 4, power_of_two(width) // 16, 32),
+            max(vectors // rows, power_of_two(width) // 16),
+        )
         rows = max(rows, vectors // 4 // lanes)
     rows = min(rows, power_of_two(math.prod(hint(var.extent) for var in job.rows)))
     fitting = _block([heads], max(rows // 2, 1), rows)

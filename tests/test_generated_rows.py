@@ -1,0 +1,118 @@
+"""The CUDA code around and inside the row op, with no GPU."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks.models import randn
+from benchmarks.subgraphs import SUBGRAPHS, half_split, rms
+from fuse_pass import FusedBackend
+from tests.support import emulation, offline
+from tests.support.calls import add_layer_norm, head_rotation
+from tests.support.checking import Trap, check
+from tests.support.rotary import NORMS, ROTATIONS
+from tests.test_qk_neighbours import decode, into_a_layer, norm
+
+AT_THE_FLOOR = [name for name in SUBGRAPHS if name.startswith(("qk_", "gate", "scaled", "zero", "swiglu"))]
+
+
+def subgraph_build(name, capability):
+    with torch.device("meta"):
+        work = SUBGRAPHS[name](True)
+    code = offline.generated_code(work.fn, work.args, backend="fuse_pass")
+    (kernel,) = offline.build(code, capability).values()
+    return [launch for launch in offline.launches(code) if "view_as_real" not in launch], kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("name", AT_THE_FLOOR)
+def test_a_subgraph_is_one_launch_with_wide_accesses(pretending, name):
+    launches, ptx = pretending(subgraph_build, name, [80, 90, 100][AT_THE_FLOOR.index(name) % 3])
+    assert len(launches) == 1
+    assert "decode" in name or re.search(r"st\.global\.v[24]\.b32", ptx)
+    assert not re.search(r"(ld|st)\.global\.b16", ptx)
+    if name == "scaled_residual":  # the product is rounded before the sum
+        assert "mul.rn.f32" in ptx
+        assert "fma" not in ptx
+
+
+def direct_builds():
+    ops = [add_layer_norm(3, 1), add_layer_norm(700, 33000), head_rotation(9, 5, 30, 10, halves=False, across=True)]
+    return [len(offline.build_direct(op)) for op in ops]
+
+
+def test_direct_calls_build(pretending):
+    assert pretending(direct_builds) == [1, 1, 1]
+
+
+def static_cache():
+    given = (*(randn(2, 3, heads, 16) for heads in (4, 2, 2)), randn(16), randn(3, 16), randn(3, 16))
+    return decode, (*given, randn(2, 2, 9, 16), randn(2, 2, 9, 16), torch.tensor(5))
+
+
+def layer_of_a_pool():
+    def fn(k, w, cos, sin, cache, at):
+        into_a_layer(cache, half_split(norm(k, w), cos, sin), at)
+        return cache[1].sum(1)
+
+    tables = (randn(3, 1, 16), randn(3, 1, 16))
+    return fn, (randn(2, 3, 4, 16), randn(16), *tables, randn(2, 2, 9, 4, 16), torch.tensor([7, -1, 0]))
+
+
+def transposed_tables():
+    """Inductor computes the tables and the residual, and must be asked to put their lanes together."""
+
+    def fn(x, angles, patches):
+        r = patches.mT.abs().floor()
+        y = r + angles[:, :1] * x[:, 0].mT.contiguous()
+        return ROTATIONS["half_tables"](rms(x), angles.T.floor()[:, None], angles.T.abs().floor()[:, None]), y.sum(
+            0
+        ) + r.sum(0)
+
+    return fn, (randn(16, 3, 16), 3 * randn(16, 16), 3 * randn(16, 16))
+
+
+def python_float():
+    return lambda x, w, eps: (rms(x, eps) * (1 + w.float())).to(x.dtype), (randn(6, 40), randn(40), 0.5)
+
+
+def block():
+    def fn(r, x, gate, w, cos, sin):
+        r = r + gate.tanh() * x
+        q = NORMS["across_heads"](F.layer_norm(r, (32,)).view(5, 2, 16).floor(), w, w)
+        return r, ROTATIONS["assigned"](q, cos, sin)
+
+    return fn, (randn(5, 32), randn(5, 32), randn(32), randn(2, 16), randn(5, 1, 16), randn(5, 1, 16))
+
+
+def seeded(case):
+    torch.manual_seed(0)
+    return case()
+
+
+def forced_code(case, dynamic):
+    code = offline.generated_code(*seeded(case), backend=FusedBackend(force=True), dynamic=dynamic)
+    assert offline.build(code)
+    return code
+
+
+@pytest.mark.parametrize("case", [static_cache, layer_of_a_pool])
+def test_a_cache_is_written_where_it_is(pretending, case):
+    launches = offline.launches(pretending(forced_code, case, False))
+    assert launches[0] == "fuse_pass_qk_norm_rope"
+    assert len(launches) == 1 + (case is layer_of_a_pool)  # which also takes a sum
+
+
+@pytest.mark.parametrize(
+    ("case", "dynamic"),
+    [(static_cache, False), (static_cache, True), (layer_of_a_pool, False), (transposed_tables, False)]
+    + [(python_float, True), (block, False)],
+)
+def test_generated_code_gives_eagers_values(pretending, kernels, case, dynamic):
+    fn, args = seeded(case)
+    if kernels == "cuda":
+        backend, args = FusedBackend(force=True), tuple(a.cuda() if torch.is_tensor(a) else a for a in args)
+    else:
+        backend = emulation.backend_running(pretending(forced_code, case, dynamic))
+    check(Trap(fn, [args], compile_kwargs={"dynamic": dynamic}), backend)
