@@ -12,6 +12,7 @@ import torch
 from fuse_kernels import hardware
 from fuse_kernels.op import OPS, Op
 from fuse_kernels.restride import restride
+from fuse_kernels.rows.op import Rows
 
 from . import torch_internals as internals
 from .entry import entry_for
@@ -43,7 +44,10 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
 
     op = kind(*stand_in(given.arguments()))
     with internals.planning():
-        plan = op.plan(hardware.multiprocessors(device))
+        count = hardware.multiprocessors(device)
+        plan = op.plan(count, internals.dying_products(1)) if type(op) is Rows else op.plan(count)
+    for result, old in plan.overwrites:
+        buffers[id(result)] = internals.in_memory_of(buffers[id(old)], result)
     for launch in plan.launches:
         entry = entry_for(launch)
         arguments = {name: resolve(argument) for name, argument in entry.arguments.items()}

@@ -6,11 +6,11 @@ from torch.fx import Graph, Node
 
 from fuse_kernels import hardware
 from fuse_patterns import norm_act, qk_norm_rope, residual_stream, upsampling
-from fuse_patterns.nodes import dependents, is_fusible, is_view, value
+from fuse_patterns.nodes import value
 from fuse_patterns.row_sites import RowSite
 from fuse_patterns.sites import Site
 
-from . import image_costs, image_rewrite, policy, row_costs, row_rewrite
+from . import image_costs, image_rewrite, masks, policy, row_costs, row_rewrite
 from . import torch_internals as internals
 from .editor import Editor
 from .layout import Layout
@@ -31,6 +31,7 @@ def run(graph: Graph, options: Options, training: bool) -> Report:
     state.row_sites(qk_norm_rope.unrotated_site_at)
     state.claim_disabled_cores()
     state.row_sites(residual_stream.site_at)
+    state.share_masks()
     state.settle_layouts()
     return state.report
 
@@ -82,7 +83,7 @@ class _Pass:
         waiting: RowSite | None = None
         for node in self._unclaimed():
             site = site_at(node, self.claimed)
-            if site and waiting and not _can_share_a_launch(waiting, site):
+            if site and waiting and not row_costs.should_share_a_launch(waiting, site):
                 row_rewrite.insert(self.editor, self.tables, waiting)
                 waiting = None
                 if not (
@@ -106,6 +107,10 @@ class _Pass:
             return Decision(False, reason)
         return policy.decide(row_costs.costs(site, self.layout), self.options, self.training)
 
+    def share_masks(self) -> None:
+        if set(self.report.fused) - {NORM_ACT} and not self.training and (shared := masks.share(self.editor)):
+            self.report._notes.append(f"masks: {shared} attention layers read an earlier one's")
+
     def _may_change_layout(self, node: Node) -> bool:
         allowed = not self.training and LAYOUT not in self.options.disable
         return allowed and (self.options.force or not hardware.unsupported(value(node).device))
@@ -121,14 +126,3 @@ class _Pass:
                 f"layout: {converted} convolutions and {upsamplings} upsamplings made channels-last"
             )
         layout.propagate(self.editor)
-
-
-def _can_share_a_launch(first: RowSite, second: RowSite) -> bool:
-    """Nothing heavier than a copy may have to wait for it."""
-    if second.lost or not first.nodes.isdisjoint([*second.nodes, *second.inputs]):
-        return False
-    both = first.joined(second)
-    if len({value(result).device for result in both.results}) > 1 or not both.is_one_step():
-        return False
-    moved = dependents(both.results, max(both.results), gone=both.nodes) or ()
-    return all(is_view(node) or is_fusible(node) for node in moved)

@@ -9,16 +9,16 @@ from fuse_kernels.rows.tiling import WIDEST_RESIDENT, resident
 from fuse_kernels.rows.values import Job, Value, walk
 from fuse_kernels.sizes import hint
 from fuse_patterns.jobs import elements
-from fuse_patterns.nodes import is_generated, is_view, numel, readers, source, value
+from fuse_patterns.nodes import dependents, is_fusible, is_generated, is_view, numel, readers, source, value
 from fuse_patterns.row_sites import RowSite
 from fuse_patterns.sums import has_bias
 
 from .layout import Layout
-from .policy import BARRIER, Costs
+from .policy import BARRIER, LAUNCH_BOUND, Costs
 
 
 def costs(site: RowSite, layout: Layout) -> Costs:
-    size = max([*map(numel, site.ends), *(math.prod(map(hint, write.shape)) for write in site.writes)])
+    size = _size(site)
     inputs = {_memory_of(node) for node in site.inputs}
     split_off = [n for n in inputs if (is_generated(n) or has_bias(n)) and site.nodes.issuperset(_consumers(n, site))]
     feeding = [end for end in site.ends if all(map(is_generated, set(readers(end)) - site.nodes))]
@@ -37,6 +37,30 @@ def costs(site: RowSite, layout: Layout) -> Costs:
         drawback = "its result would have to be transposed for a channels-last convolution"
     device, added = value(site.results[0]).device, bool(split_off) + len(feeding) - launches
     return Costs(" + ".join(site.steps), device, size, saving, passes(split_off), passes(feeding), added, drawback)
+
+
+def should_share_a_launch(first: RowSite, second: RowSite) -> bool:
+    """Nothing heavier than a copy may have to wait for it, and no large result be held before it is needed."""
+    if second.lost or not first.nodes.isdisjoint([*second.nodes, *second.inputs]):
+        return False
+    both = first.joined(second)
+    if len({value(result).device for result in both.results}) > 1 or not both.is_one_step():
+        return False
+    moved = dependents(both.results, max(both.results), gone=both.nodes) or ()
+    needed_together = not (first.ends and second.ends) or _destinations(first.ends) & _destinations(second.ends)
+    return all(is_view(node) or is_fusible(node) for node in moved) and bool(
+        needed_together or _size(both) <= LAUNCH_BOUND
+    )
+
+
+def _destinations(nodes: Iterable[Node], depth: int = 4) -> set[Node]:
+    """Their readers, and those that the values reach through a few copies."""
+    found = {reader for node in nodes for reader in readers(node)}
+    return found | _destinations(filter(is_fusible, found), depth - 1) if depth else found
+
+
+def _size(site: RowSite) -> int:
+    return max([*map(numel, site.ends), *(math.prod(map(hint, write.shape)) for write in site.writes)])
 
 
 def _parts(site: RowSite, end: Node) -> Iterator[Value]:

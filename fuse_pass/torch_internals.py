@@ -310,6 +310,27 @@ def allocate(like: torch.Tensor) -> Any:
     return lowering.lowerings[aten.empty_strided.default](shape, strides, dtype=like.dtype, device=like.device)
 
 
+def dying_products(argument: int) -> list[int]:
+    """In that list argument of the node being lowered, the places of the matrix products that nothing else uses."""
+    node: Any = V.graph.current_node
+    products = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+    return [
+        place
+        for place, given in enumerate(node.args[argument])
+        if given.target in products and list(given.users) == [node] and _is_product(V.graph.env[given])
+    ]
+
+
+def _is_product(buffer: Any) -> bool:
+    """And not a view, as of a padded one."""
+    return isinstance(buffer.data, ir.StorageBox) and isinstance(buffer.data.data, ir.ExternKernelOut)
+
+
+def in_memory_of(buffer: Any, like: torch.Tensor) -> Any:
+    shape, strides = (list(map(_expression, sizes)) for sizes in (like.shape, like.stride()))
+    return lowering.as_strided(buffer, shape, strides)
+
+
 def launch(kernel: Any, declaration: Any, programs: Any, arguments: dict[str, Any]) -> None:
     """Have Inductor launch a Triton kernel. `declaration` has the same signature, and stores to what `kernel` does.
 

@@ -38,7 +38,7 @@ def test_a_subgraph_is_one_launch_with_wide_accesses(pretending, name):
 
 
 def direct_builds():
-    ops = [add_layer_norm(3, 1), add_layer_norm(700, 33000), head_rotation(9, 5, 30, 10, halves=False, across=True)]
+    ops = [add_layer_norm(1, 1), add_layer_norm(700, 33000), head_rotation(9, 5, 30, 10, halves=False, across=True)]
     return [len(offline.build_direct(op)) for op in ops]
 
 
@@ -86,6 +86,22 @@ def block():
     return fn, (randn(5, 32), randn(5, 32), randn(32), randn(2, 16), randn(5, 1, 16), randn(5, 1, 16))
 
 
+def projections():
+    """q, k and the sum take the memory of their projections. v's is still needed."""
+
+    def fn(x, mix, w, cos, sin):
+        q, k, v, branch = (x @ each for each in mix)
+        q, k, turned = (half_split(norm(y.view(70, 2, 16), w), cos, sin).transpose(0, 1) for y in (q, k, v))
+        return q, k, turned, v @ mix[0], x + w.repeat(2) * branch
+
+    return fn, (randn(70, 32), randn(4, 32, 32) / 4, randn(16), randn(70, 1, 16), randn(70, 1, 16))
+
+
+def test_a_result_takes_the_memory_of_a_product_that_is_not_needed_again(pretending):
+    code = pretending(forced_code, projections, False)
+    assert code.count("empty_strided_cuda((70, 2, 16)") == 1
+
+
 def seeded(case):
     torch.manual_seed(0)
     return case()
@@ -107,7 +123,7 @@ def test_a_cache_is_written_where_it_is(pretending, case):
 @pytest.mark.parametrize(
     ("case", "dynamic"),
     [(static_cache, False), (static_cache, True), (layer_of_a_pool, False), (transposed_tables, False)]
-    + [(python_float, True), (block, False)],
+    + [(python_float, True), (block, False), (projections, False)],
 )
 def test_generated_code_gives_eagers_values(pretending, kernels, case, dynamic):
     fn, args = seeded(case)

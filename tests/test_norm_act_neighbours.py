@@ -156,8 +156,8 @@ return t0, t0.1""",
     assert_expected_inline(
         graph(stream, clip(1), clip(2)),
         """\
-t0 = slice(in1, 2, -1, 9223372036854775807)
-t1 = group_norm(in0, [], after='silu(x)', order=[0, 1, 2, 3, 4], history=in1, pad=[0, 0, 1, 1, 1, 1], pad_modes='zzz', tail_order=[0, 1, 2, 3, 4], groups=2)
+t0 = slice(in0, 2, -1, 9223372036854775807)
+t1 = group_norm(in1, [], after='silu(x)', order=[0, 1, 2, 3, 4], history=in0, pad=[0, 0, 1, 1, 1, 1], pad_modes='zzz', tail_order=[0, 1, 2, 3, 4], groups=2)
 t2 = cat([t0, t1.1], 2)
 return t1, t2""",
     )

@@ -161,13 +161,13 @@ def test_group_norm_graphs():
     assert_expected_inline(
         graph_of("group_norm"),
         """\
-t0 = group_norm(in0, [in1, in2], after='bf16(x * a + b); bf16(silu(x))', order=[0, 1, 2, 3], groups=4, eps=1e-06)
+t0 = group_norm(in2, [in0, in1], after='bf16(x * a + b); bf16(silu(x))', order=[0, 1, 2, 3], groups=4, eps=1e-06)
 return t0""",
     )
     assert_expected_inline(
         graph_of("sigmoid_in_place"),
         """\
-t0 = group_norm(in0, [in1, in2], after='bf16(x * a + b); bf16(x * bf16(sigmoid(x)))', order=[0, 1, 2, 3], groups=4, eps=1e-06)
+t0 = group_norm(in2, [in0, in1], after='bf16(x * a + b); bf16(x * bf16(sigmoid(x)))', order=[0, 1, 2, 3], groups=4, eps=1e-06)
 return t0""",
     )
     assert_expected_inline(
@@ -176,7 +176,7 @@ return t0""",
 t0 = unsqueeze(in0, 2)
 t1 = unsqueeze(t0, 3)
 t2 = split(t1, 24, 1)
-t3 = group_norm(in1, [in2, in3, t2, t2.1], after='bf16(x * a + b); bf16(x * bf16(c + 1.0)); bf16(x + d); bf16(silu(x))', order=[0, 1, 2, 3], groups=4, eps=1e-06)
+t3 = group_norm(in3, [in1, in2, t2, t2.1], after='bf16(x * a + b); bf16(x * bf16(c + 1.0)); bf16(x + d); bf16(silu(x))', order=[0, 1, 2, 3], groups=4, eps=1e-06)
 return t3""",
     )
     assert_expected_inline(
@@ -214,7 +214,7 @@ return t0""",
     assert_expected_inline(
         graph_of("layer_norm_rank_3"),
         """\
-t0 = channel_norm(in0, [in1, in2], after='bf16(x * rsqrt(s / n + 1e-05) * a + b); bf16(silu(x))', order=[0, 2, 1], centre='x - s / n', square='x - s / n; x * x')
+t0 = channel_norm(in2, [in0, in1], after='bf16(x * rsqrt(s / n + 1e-05) * a + b); bf16(silu(x))', order=[0, 2, 1], centre='x - s / n', square='x - s / n; x * x')
 return t0""",
     )
 
@@ -229,7 +229,7 @@ def test_per_chunk_of_frames_is_one_op():
     assert_expected_inline(
         result.text,
         """\
-t0 = group_norm(in0, [in2, in1], after='bf16(x * a + b); bf16(silu(x))', order=[0, 1, 2, 3, 4], groups=4, eps=1e-06, chunks=[2, 1])
+t0 = group_norm(in2, [in0, in1], after='bf16(x * a + b); bf16(silu(x))', order=[0, 1, 2, 3, 4], groups=4, eps=1e-06, chunks=[2, 1])
 t1 = permute(t0, [0, 2, 3, 4, 1])
 return t1""",
     )
@@ -259,7 +259,7 @@ def test_only_all_chunks_in_order_with_one_norm_are_joined(fn, joined, fake_gpu)
 def test_another_activation_stays_behind_the_group_norm():
     assert_expected_inline(
         rewritten(lambda *a: F.gelu(gn(*a)).relu(), *affine(*PLANE)()).text.split("\n")[0],
-        """t0 = group_norm(in0, [in1, in2], after='bf16(x * a + b)', dtype=torch.float32, order=[0, 1, 2, 3], groups=4, eps=1e-06)""",
+        """t0 = group_norm(in2, [in0, in1], after='bf16(x * a + b)', dtype=torch.float32, order=[0, 1, 2, 3], groups=4, eps=1e-06)""",
     )
 
 

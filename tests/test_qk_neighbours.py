@@ -32,7 +32,7 @@ def test_a_packed_projection_with_a_lora_branch(kernels):
         """\
 t0 = view(in0, [2, 5, 7, 16])
 t1 = split_with_sizes(t0, [4, 2, 1], 2)
-t2 = qk_norm_rope(in3, in0, in1, in2, in4):
+t2 = qk_norm_rope(in1, in0, in2, in3, in4):
     y0 = empty(bf16, [2, 5, 4, 16], [0, 1, 2, 3])
     y1 = empty(bf16, [2, 5, 2, 16], [0, 1, 2, 3])
     for i0, i1, h in rows(2, 5, 4):
@@ -127,7 +127,7 @@ def test_q_k_and_v_with_a_static_cache_are_one_op(kernels):
         result.text,
         """\
 t0 = empty_strided([2, 4, 3, 16], [192, 16, 64, 1], dtype=torch.bfloat16)
-t1 = qk_norm_rope(in1, in2, in0, in3, in4, in5, in8) into [t0, in6, in7]:
+t1 = qk_norm_rope(in2, in3, in4, in5, in6, in7, in8) into [t0, in0, in1]:
     for i0, i1, h in rows(2, 3, 4):
         t0 = x1[i0, i1, h, j8]
         t1 = x1[i0, i1, h, j8 + 8]
@@ -146,8 +146,8 @@ t1 = qk_norm_rope(in1, in2, in0, in3, in4, in5, in8) into [t0, in6, in7]:
         y1[i0, h, wrap(i1 + x5[()], 9), j8 + 8] = bf16(bf16(t4 * x2[i1, j8 + 8]) + bf16(t3 * x3[i1, j8 + 8]))
     for i0, i1, h in rows(2, 3, 2):
         y2[i0, h, wrap(i1 + x5[()], 9), j16] = x6[i0, i1, h, j16]
-t2 = copy_(in6, t1.2)
-t3 = copy_(in7, t1.3)
+t2 = copy_(in0, t1.2)
+t3 = copy_(in1, t1.3)
 return t1.1""",
     )
 

@@ -30,7 +30,7 @@ def test_half_split_with_grouped_keys():
     assert_expected_inline(
         fused(work.fn, *work.args).text,
         """\
-t0 = qk_norm_rope(in2, in1, in0, in3, in5, in4):
+t0 = qk_norm_rope(in0, in1, in2, in3, in4, in5):
     y0 = empty(bf16, [1, 32, 6, 128], [0, 2, 1, 3])
     y1 = empty(bf16, [1, 8, 6, 128], [0, 2, 1, 3])
     for i0, h in rows(6, 32):
@@ -60,7 +60,7 @@ def test_across_heads_by_assignment_on_a_gpu():
     assert_expected_inline(
         fused(fn, *arguments(), fake_gpu=True).text,
         """\
-t0 = qk_norm_rope(in0, in1, in3, in4):
+t0 = qk_norm_rope(in0, in1, in2, in3):
     y0 = empty(bf16, [2, 5, 3, 16], [0, 1, 2, 3])
     for i0, i1, h in rows(2, 5, 3):
         t0 = x0[i0, i1, h, 2 * j8]
@@ -85,11 +85,11 @@ def test_a_complex_table_is_built_from_real_pairs():
     assert_expected_inline(
         result.text,
         """\
-t0 = view_as_real(in1)
+t0 = view_as_real(in0)
 t1 = full([5, 4], 1, dtype=torch.float32)
-t2 = cos(in0)
+t2 = cos(in1)
 t3 = mul(t1, t2)
-t4 = sin(in0)
+t4 = sin(in1)
 t5 = mul(t1, t4)
 t6 = unsqueeze(t3, -1)
 t7 = unsqueeze(t5, -1)

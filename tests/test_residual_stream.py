@@ -39,7 +39,7 @@ def test_a_gate_a_norm_and_its_modulation():
     assert_expected_inline(
         fused(fn, *stream()).text,
         """\
-t0 = gated_residual(in2, in0, in1):
+t0 = gated_residual(in0, in1, in2):
     y0 = empty(bf16, [2, 5, 24], [0, 1, 2])
     y1 = empty(bf16, [2, 5, 24], [0, 1, 2])
     for i0, h in rows(2, 5):
@@ -79,7 +79,7 @@ def test_a_gated_rms_norm():
     assert_expected_inline(
         fused(work.fn, *work.args).text,
         """\
-t0 = rms_norm(in1, in0, in2):
+t0 = rms_norm(in0, in1, in2):
     y0 = empty(bf16, [6, 128], [0, 1])
     for h in rows(6):
         t0 = x1[h, j128]
@@ -97,9 +97,9 @@ def test_swiglu_with_a_bias_for_each_expert():
     assert_expected_inline(
         fused(fn, 4 * randn(5, 16), randn(3, 16), torch.tensor([0, 0, 1, 2, 1])).text,
         """\
-t0 = unsqueeze(in1, 1)
+t0 = unsqueeze(in0, 1)
 t1 = gt(t0, 1)
-t2 = swiglu(t1, in2, in1, in0):
+t2 = swiglu(t1, in1, in0, in2):
     y0 = empty(bf16, [5, 8], [0, 1])
     for h in rows(5):
         t0 = bf16(x0[h, 0])

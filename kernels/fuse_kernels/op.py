@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import hardware
 from .plan import Plan, map_tensors, run
+from .sizes import Size
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -129,7 +130,7 @@ def _schema_argument(parameter: inspect.Parameter, mutated: bool) -> str:
         list[Tensor]: "Tensor[]",
         int: "int",
         list[int]: "int[]",
-        list[torch.SymInt]: "SymInt[]",
+        list[Size]: "SymInt[]",
         float: "float",
         str: "str",
         torch.dtype | None: "ScalarType?",

@@ -28,6 +28,7 @@ class Plan:
 
     outputs: list[Tensor]
     launches: list[Launch] = field(default_factory=list)
+    overwrites: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # results, each with an input's memory
 
     def launch(self, kernel: Any, programs: Size, warps: int, *args: Any, writes: Sequence[Tensor | None]) -> None:
         self.launches.append(Launch(kernel, programs, warps, args, tuple(t for t in writes if t is not None)))

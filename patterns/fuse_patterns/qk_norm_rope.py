@@ -19,6 +19,7 @@ from .tracing import can_follow
 from .written_norms import row_norm
 
 NEARBY = 64  # nodes between the last step on k and that on v
+LARGEST_COPY = 2**21  # elements; to hold a larger v twice costs more memory than a launch is worth
 COPIES = (aten.cat.default, aten.clone.default)
 
 
@@ -79,7 +80,7 @@ def _with_values(site: RowSite, claimed: Collection[Node]) -> RowSite:
         try:
             if write and any(same_shape(write.shape[:-1], own.shape[:-1]) for own in site.writes):
                 copy = traced([], [], claimed, [write])
-            elif node.target in COPIES and can_follow(node) and not is_free(node) and attention & set(readers(node)):
+            elif _is_small_copy(node) and not attention.isdisjoint(readers(node)):
                 copy = traced([node], [], claimed)
             else:
                 continue
@@ -92,6 +93,10 @@ def _with_values(site: RowSite, claimed: Collection[Node]) -> RowSite:
         if only_moves and in_memory and copy.along_memory and site.joined(copy).is_one_step():
             return site.joined(copy)
     return site
+
+
+def _is_small_copy(node: Node) -> bool:
+    return node.target in COPIES and can_follow(node) and not is_free(node) and numel(node) <= LARGEST_COPY
 
 
 def _around(node: Node) -> Iterator[Node]:

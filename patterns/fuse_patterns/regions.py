@@ -81,7 +81,8 @@ def branches_after(start: Collection[Node], stop: Collection[Node], passes: Call
 
     Work that only feeds other pointwise work is left to that. `passes` says which nodes may join.
     """
-    group, waiting = set(start), set()  # the waiting ones need something from outside the group first
+    group = set(start)
+    waiting: set[Node] = set()  # these need something from outside the group first
     pending = sorted({user for node in start for user in users(node)} - group)
     while pending and max(len(group) - len(start), len(waiting)) < FARTHEST:
         node = pending.pop(0)

@@ -31,11 +31,9 @@ def rotation_at(node: Node) -> Rotation | None:
         return _matrix_product(node)
     if node.target not in (aten.add.Tensor, aten.sub.Tensor, aten.addcmul.default) or not can_follow(node):
         return None
-    first, *others = (given for given in node.args if is_tensor(given)) if len(data_inputs(node)) > 1 else (None,)
-    if not others:
-        return None
+    terms: list[Node] = list(filter(is_tensor, node.args))  # type: ignore[arg-type]
     way: set[Node] = set()
-    left, right = _factors([first], False, way), _factors(others, node.target is aten.addcmul.default, way)  # type: ignore[list-item]
+    left, right = _factors(terms[:1], False, way), _factors(terms[1:], node.target is aten.addcmul.default, way)
     shared = [x for x in left.keys() & right.keys() if is_tensor(x) and (left[x] or right[x])]
     if not (shared := [x for x in shared if 2 * numel(x) >= numel(node)]):
         return None
@@ -111,7 +109,7 @@ def _is_made_of_pairs(node: Node) -> bool:
 
 def _matrix_product(node: Node) -> Rotation | None:
     """`sum(M * x)` over an axis of 2, where x is broadcast along another."""
-    product, dims = source(node), arguments(node)["dim"] or ()
+    product, dims = source(node), list(arguments(node)["dim"] or ())
     while is_cast(product):
         product = source(product)
     if len(dims) != 1 or product.target is not aten.mul.Tensor or not (can_follow(node) and can_follow(product)):

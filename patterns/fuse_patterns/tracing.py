@@ -39,7 +39,7 @@ def can_follow(node: Node) -> bool:
         return False
     if node.target is operator.getitem and not is_move(node):
         whole_op = source(node).target
-        return (whole_op in NORMS and node.args[1] == 0) or whole_op is aten.var_mean.correction
+        return bool(whole_op in NORMS and node.args[1] == 0) or whole_op is aten.var_mean.correction
     tensors = [value(given) for given in (node, *node.all_input_nodes) if is_tensor(given)]
     if any(hint(size) is None for tensor in tensors for size in tensor.shape):
         return False

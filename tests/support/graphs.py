@@ -70,12 +70,12 @@ def rewritten(fn, *args, options=FORCE, fake_gpu=False, dynamic=False, identical
 
 
 def text_of(graph):
-    """One line a call. Inputs are in0, in1, ...; sizes, views of inputs and unpacking are left out."""
-    names, lines = {}, []
+    """One line a call. Inputs are in0, in1, ... as they are met; sizes, views of inputs and unpacking are left out."""
+    names, inputs, lines = {}, {}, []
 
     def show(argument):
         if isinstance(argument, Node):
-            return names[argument]
+            return names.get(argument) or inputs.setdefault(argument, f"in{len(inputs)}")
         return f"[{', '.join(map(show, argument))}]" if isinstance(argument, list | tuple) else repr(argument)
 
     for node in graph.nodes:
@@ -86,7 +86,7 @@ def text_of(graph):
         ):
             names[node] = "size"
         elif node.op == "placeholder":
-            names[node] = f"in{sum(other.op == 'placeholder' and name != 'size' for other, name in names.items())}"
+            continue
         elif node.op == "output":
             lines.append(f"return {show(first)[1:-1]}")
         elif node.target is torch_internals.functionalised or node.target is torch.ops.fuse_pass.rows.default:
@@ -100,7 +100,7 @@ def text_of(graph):
         elif node.target is operator.getitem:
             names[node] = names[first] + f".{node.args[1]}" * (node.args[1] > 0)
         elif node.target is torch.ops.aten.reshape.default and first.op == "placeholder":
-            names[node] = names[first]
+            names[node] = show(first)
         else:
             name = node.target.__name__.split(".")[0]
             options = {

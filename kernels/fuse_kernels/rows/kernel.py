@@ -29,7 +29,7 @@ class Arithmetic:
     def __init__(self, memory: Memory) -> None:
         self.memory, self.source, self.let = memory, memory.source, memory.source.let
 
-    def write_job(self) -> None:
+    def write_job(self, over: Mapping[Any, str]) -> None:
         memory, stores = self.memory, []
         for group in memory.groups():
             place, dtype = group[0].place, memory.dtype(group[0].tensor)
@@ -39,7 +39,8 @@ class Arithmetic:
                     stores.append(memory.store(group, [self.typed(store.value, dtype) for store in group]))
                     if memory.tiling.chunks == "looped":
                         self.source.line(stores.pop())
-        if {load.args[0] for load in memory.job.loads} & {store.tensor for store in memory.job.stores}:
+        written = {over.get(store.tensor, store.tensor) for store in memory.job.stores}
+        if any(load.args[0] in written for load in memory.job.loads):  # several threads may read one element
             self.source.line("tl.debug_barrier()")
         for line in stores:  # a load cannot be moved in front of a store, so these come last
             self.source.line(line)
@@ -141,8 +142,13 @@ def _summands(value: Value) -> list[Value]:
     return left + right if right and left[0].args[2:] == right[0].args[2:] else []
 
 
-def launch_for(name: str, jobs: Sequence[Job], tilings: Sequence[Tiling], tensors: Mapping[Any, Tensor]) -> Launch:
-    """Jobs over the same outer rows take turns, so that what they all read, such as a table, is still in the cache."""
+def launch_for(
+    name: str, jobs: Sequence[Job], tilings: Sequence[Tiling], tensors: Mapping[Any, Tensor], over: Mapping[Any, str]
+) -> Launch:
+    """Jobs over the same outer rows take turns, so that what they all read, such as a table, is still in the cache.
+
+    `over` names the inputs whose memory results take.
+    """
     source = Source()
     turns: dict[Hashable, list[tuple[Job, Tiling]]] = {}
     for job, tiling in zip(jobs, tilings, strict=True):
@@ -169,7 +175,7 @@ def launch_for(name: str, jobs: Sequence[Job], tilings: Sequence[Tiling], tensor
             for place, (job, tiling) in enumerate(group):
                 block, own = between(slot, sum(slots[:place]), slots[place], len(group) == 1)
                 with block:
-                    Arithmetic(Memory(source, job, tiling, tensors, row, own)).write_job()
+                    Arithmetic(Memory(source, job, tiling, tensors, row, own)).write_job(over)
     text = "\n".join([f"def _{name}({', '.join([*tensors, *source.parameters])}):", *source.lines, ""])
     written = tuple(tensors[tensor] for tensor in dict.fromkeys(s.tensor for job in jobs for s in job.stores))
     arguments = (*tensors.values(), *source.parameters.values())

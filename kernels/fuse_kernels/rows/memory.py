@@ -42,7 +42,7 @@ class Memory:
 
         def spacing(access: Value) -> int:
             stride = identity(lane_stride(address(self.tensors[access.args[0]], access.args[1:])))
-            return stride if stride in SPLITS else 1  # type: ignore[return-value]
+            return stride if stride in SPLITS else 1
 
         def size(access: Value) -> int:
             return self.tensors[access.args[0]].itemsize * spacing(access)
@@ -171,7 +171,9 @@ class Memory:
         """Pointers and mask. With `spacing`, they cover the elements between the lanes too."""
         lanes, stride = lanes_of(at), lane_stride(at)
         if identity(stride) == spacing and not lanes_of(at.without(*lanes)):
-            run = f"tl.max_contiguous({self._lanes(spacing)}, [1, {min(self.vector, self.tiling.lanes) * spacing}])"
+            run = self._lanes(spacing)
+            if self.vector < self.tiling.lanes:
+                run = f"tl.max_contiguous({run}, [1, {self.vector * spacing}])"
             whole = f"tl.zeros(({self.tiling.rows}, 1), tl.int32)"
             pointers = f"{tensor} + ({self._index(at.without(*lanes))}) + {whole} + {run}"
         else:

@@ -1,6 +1,7 @@
 """The ops that run a row program."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from ..op import Op, declare
 from ..plan import Plan
-from ..sizes import dense_strides, hint, same
+from ..sizes import Size, dense_strides, hint, same
 from . import reference
 from .kernel import launch_for
+from .overwriting import overwritten
 from .text import parse
 from .tiling import tilings
 from .values import BOUNDED, CONVERSIONS, Job, Program, Value, walk
@@ -28,7 +30,7 @@ class Rows(Op):
     name: str
     inputs: list[Tensor]
     program: str
-    sizes: list[torch.SymInt]
+    sizes: list[Size]
 
     @cached_property
     def parsed(self) -> Program:
@@ -74,12 +76,14 @@ class Rows(Op):
     def run_reference(self) -> list[Tensor]:
         return self._checked().reference()
 
-    def plan(self, multiprocessors: int) -> Plan:
+    def plan(self, multiprocessors: int, spare: Collection[int] = ()) -> Plan:
+        """`spare` are the places of the inputs that it may write over."""
         plan = Plan(self.written())
         if jobs := [job for job in self.parsed.jobs if not any(same(var.extent, 0) for var in job.rows)]:
-            plan.launches.append(
-                launch_for(self.name, jobs, tilings(jobs, multiprocessors), self.tensors(plan.outputs))
-            )
+            tensors, cuts = self.tensors(plan.outputs), tilings(jobs, multiprocessors)
+            over = overwritten(jobs, cuts, tensors, [f"x{place}" for place in spare])
+            plan.overwrites = [(tensors[result], tensors[given]) for result, given in over.items()]
+            plan.launches.append(launch_for(self.name, jobs, cuts, tensors, over))
         return plan
 
 

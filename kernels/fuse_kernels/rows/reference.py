@@ -43,7 +43,7 @@ def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
         wide = any(arg.op != "number" and of(arg).dtype == torch.float64 for arg in value.args)
         dtype = torch.float64 if wide else torch.float32
         args = [typed(arg, dtype) for arg in value.args]
-        return torch.where(args[0] != 0, *args[1:]) if value.op == "where" else FUNCTIONS[value.op](*args)
+        return args[1].where(args[0] != 0, args[2]) if value.op == "where" else FUNCTIONS[value.op](*args)
 
     @functools.cache
     def of(part: Part) -> Tensor:

@@ -60,7 +60,8 @@ class Writer:
     def _job(self, job: Job) -> list[str]:
         uses = Counter(child for value in job.values for child in children(value))
         uses.update(store.value for store in job.stores)
-        lines, self.named = [], {}
+        lines: list[str] = []
+        self.named = {}
         for value in job.values:
             if uses[value] > 1 and value.op != "number":
                 lines.append(f"t{len(lines)} = {self._value(value)}")

@@ -61,7 +61,7 @@ def resident(job: Job) -> bool:
 def tilings(jobs: Sequence[Job], multiprocessors: int) -> list[Tiling]:
     """For jobs that share a launch, and so a number of warps. The rules come from sweeps on an H200."""
     few = sum(_programs_at_most(job) for job in jobs) <= 4 * multiprocessors  # then only latency counts
-    warps = _warps(max(jobs, key=lambda job: (bool(job.reductions), _held(job))), few)
+    warps = _warps(max(jobs, key=lambda job: (bool(job.reductions), _held(job), _programs_at_most(job))), few)
     return [_tiling(job, warps, few) for job in jobs]
 
 
@@ -89,6 +89,8 @@ def _pairs_neighbours(job: Job) -> bool:
 
 def _warps(job: Job, few: bool) -> int:
     held = _held(job)
+    if held <= NARROW and few and _programs_at_most(job) == 1:
+        return max(power_of_two(held * math.prod(hint(var.extent) for var in job.rows)) // 256, 1)
     if held <= NARROW:
         return 1 if _pairs_neighbours(job) and not few else 4  # a thread then reads the tables once for four heads
     if not (job.reductions and resident(job)):

@@ -155,6 +155,10 @@ class Store:
     value: Value
 
     @property
+    def parts(self) -> list[Part]:
+        return [self.value, *self.index]
+
+    @property
     def place(self) -> Value:
         """The load that would read what this writes."""
         return Value("load", self.tensor, *self.index)
@@ -169,7 +173,7 @@ class Job:
 
     @cached_property
     def values(self) -> list[Value]:
-        return list(walk(part for store in self.stores for part in (store.value, *store.index)))
+        return list(walk(part for store in self.stores for part in store.parts))
 
     @property
     def loads(self) -> list[Value]:
