@@ -30,7 +30,16 @@ def costs(site: Site, op: ImageOp) -> Costs:
     """`op` holds fake tensors."""
     before, after = _barriers(site, op)
     elements = hint(op.x.numel())
-    return Costs(_contents(site), op.x.device, elements, _saving(site, op), before, after, after, _drawback(site, op))
+    return Costs(
+        _contents(site),
+        op.no_kernel(op.x.device),
+        elements,
+        _saving(site, op),
+        before,
+        after,
+        after,
+        _drawback(site, op),
+    )
 
 
 def _drawback(site: Site, op: ImageOp) -> str | None:

@@ -43,6 +43,8 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
         return buffers.get(id(argument), argument)
 
     op = kind(*stand_in(given.arguments()))
+    if op.no_kernel(device):
+        return None
     with internals.planning():
         count = hardware.multiprocessors(device)
         plan = op.plan(count, internals.dying_products(1)) if type(op) is Rows else op.plan(count)

@@ -5,13 +5,13 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fuse_patterns.row_sites import GATED_RESIDUAL, QK_NORM_ROPE, RMS_NORM, SWIGLU
+from fuse_patterns.row_sites import GATED_RESIDUAL, INDEXER_K, QK_NORM_ROPE, RMS_NORM, SWIGLU
 
 from . import torch_internals as internals
 
 PREFIX = "fuse_pass."
 NORM_ACT, LAYOUT = "norm_act", "layout"
-FAMILIES = (NORM_ACT, QK_NORM_ROPE, GATED_RESIDUAL, RMS_NORM, SWIGLU)
+FAMILIES = (NORM_ACT, QK_NORM_ROPE, INDEXER_K, GATED_RESIDUAL, RMS_NORM, SWIGLU)
 CAN_DISABLE = (*FAMILIES, LAYOUT)
 
 

@@ -87,7 +87,7 @@ class _Pass:
                 row_rewrite.insert(self.editor, self.tables, waiting)
                 waiting = None
                 if not (
-                    self.editor.erased.isdisjoint([*site.nodes, *site.inputs]) and (site.lost or site.is_one_step())
+                    self.editor.erased.isdisjoint([*site.nodes, *site.needs]) and (site.lost or site.is_one_step())
                 ):
                     site = site_at(node, self.claimed)
             if site:
@@ -103,9 +103,12 @@ class _Pass:
     def _decide(self, site: RowSite) -> Decision:
         if site.family in self.options.disable:
             return DISABLED
-        if reason := site.lost or row_rewrite.with_fake_tensors(site).unsupported():
+        if site.lost:
+            return Decision(False, site.lost)
+        op = row_rewrite.with_fake_tensors(site)
+        if reason := op.unsupported():
             return Decision(False, reason)
-        return policy.decide(row_costs.costs(site, self.layout), self.options, self.training)
+        return policy.decide(row_costs.costs(site, op, self.layout), self.options, self.training)
 
     def share_masks(self) -> None:
         if set(self.report.fused) - {NORM_ACT} and not self.training and (shared := masks.share(self.editor)):

@@ -6,10 +6,6 @@ reads or writes the site's tensor once.
 
 from dataclasses import dataclass
 
-import torch
-
-from fuse_kernels import hardware
-
 from .options import Options
 
 BARRIER = 2  # a tensor that Inductor would have kept in registers is written and read
@@ -27,7 +23,7 @@ class Costs:
     """What the rule needs to know of a site and its op."""
 
     contents: str  # what the op does, in the user's terms
-    device: torch.device
+    no_kernel: str | None  # why its device cannot run it
     elements: int  # of the site's tensor, at the first call
     saving: float  # passes' worth of time that Inductor takes beyond ours
     before: float  # tensors like the site's that go through memory only because the op is there
@@ -40,8 +36,8 @@ def decide(costs: Costs, options: Options, training: bool) -> Decision:
     if options.force:
         return Decision(True, f"forced: {costs.contents}")
     loss = "gradients are wanted; use torch.no_grad() for inference" if training else _loss(costs)
-    if no_kernel := hardware.unsupported(costs.device):
-        return Decision(False, f"{no_kernel}; {f'also, {loss}' if loss else 'a GPU would fuse it'}")
+    if costs.no_kernel:
+        return Decision(False, f"{costs.no_kernel}; {f'also, {loss}' if loss else 'a GPU would fuse it'}")
     return Decision(not loss, loss or costs.contents)
 
 

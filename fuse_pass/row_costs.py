@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from torch.fx import Node
 
+from fuse_kernels.rows.op import Rows
 from fuse_kernels.rows.tiling import WIDEST_RESIDENT, resident
 from fuse_kernels.rows.values import Job, Value, walk
 from fuse_kernels.sizes import hint
@@ -17,7 +18,7 @@ from .layout import Layout
 from .policy import BARRIER, LAUNCH_BOUND, Costs
 
 
-def costs(site: RowSite, layout: Layout) -> Costs:
+def costs(site: RowSite, op: Rows, layout: Layout) -> Costs:
     size = _size(site)
     inputs = {_memory_of(node) for node in site.inputs}
     split_off = [n for n in inputs if (is_generated(n) or has_bias(n)) and site.nodes.issuperset(_consumers(n, site))]
@@ -35,13 +36,13 @@ def costs(site: RowSite, layout: Layout) -> Costs:
         drawback = "its rows do not lie along memory"
     if any(value(end).ndim > 3 and layout.feeds_convolution(end) and value(end).stride(1) != 1 for end in site.ends):
         drawback = "its result would have to be transposed for a channels-last convolution"
-    device, added = value(site.results[0]).device, bool(split_off) + len(feeding) - launches
-    return Costs(" + ".join(site.steps), device, size, saving, passes(split_off), passes(feeding), added, drawback)
+    no_kernel, added = op.no_kernel(value(site.results[0]).device), bool(split_off) + len(feeding) - launches
+    return Costs(" + ".join(site.steps), no_kernel, size, saving, passes(split_off), passes(feeding), added, drawback)
 
 
 def should_share_a_launch(first: RowSite, second: RowSite) -> bool:
     """Nothing heavier than a copy may have to wait for it, and no large result be held before it is needed."""
-    if second.lost or not first.nodes.isdisjoint([*second.nodes, *second.inputs]):
+    if second.lost or not first.nodes.isdisjoint([*second.nodes, *second.needs]):
         return False
     both = first.joined(second)
     if len({value(result).device for result in both.results}) > 1 or not both.is_one_step():
@@ -86,6 +87,8 @@ def _consumers(node: Node, site: RowSite) -> Iterable[Node]:
 
 def _saving(site: RowSite) -> tuple[float, int]:
     """Passes and launches that Inductor takes beyond ours, rounded down from the benchmark."""
+    if "fp8" in site.steps:
+        return 2, 2
     if "complex rotation" in site.steps:
         return 6, 2
     return (1, 1) if "rotation" in site.steps and "norm" in site.steps else (0, 0)

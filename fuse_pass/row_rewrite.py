@@ -29,7 +29,7 @@ def _op(site: RowSite, tensor: Callable[[Node], Any], size: Callable[[Any], Any]
     text = writer.program(Program({} if site.writes else results, site.jobs))
     given = (site.family, list(map(tensor, site.inputs)), text, list(map(size, writer.sizes.values())))
     if site.writes:
-        return RowsInPlace(*given, [*map(empty, site.ends), *(tensor(write.base) for write in site.writes)])
+        return RowsInPlace(*given, [*map(empty, site.ends), *map(tensor, site.bases)])
     return Rows(*given)
 
 

@@ -85,7 +85,7 @@ def test_a_mistake_is_an_error_that_names_the_choices(how, message):
 
 
 def test_a_mistake_in_the_constructor_is_an_error_at_once():
-    with pytest.raises(ValueError, match="norm_act, .*, layout"):
+    with pytest.raises(ValueError, match=r"norm_act, .*, layout"):
         FusedBackend(disable="lay_out")
 
 

@@ -2,6 +2,7 @@
 
 from . import channel_norm, group_norm, restride, upsample  # noqa: F401
 from .direct import apply_group_norm_silu
+from .indexer import fused_k_indexer_norm_rope, fused_k_indexer_norm_rope_store
 from .rotary import fused_inplace_qknorm_rope
 from .rowwise import SwiGLU7, available, gated_rms_norm, residual_gate_add, zero_centered_rms_norm
 
@@ -10,6 +11,8 @@ __all__ = [
     "apply_group_norm_silu",
     "available",
     "fused_inplace_qknorm_rope",
+    "fused_k_indexer_norm_rope",
+    "fused_k_indexer_norm_rope_store",
     "gated_rms_norm",
     "residual_gate_add",
     "zero_centered_rms_norm",

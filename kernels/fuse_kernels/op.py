@@ -25,7 +25,7 @@ class Op(abc.ABC):
 
     @abc.abstractmethod
     def unsupported(self) -> str | None:
-        """What is wrong with the arguments, or None. `hardware.unsupported` speaks for the device."""
+        """What is wrong with the arguments, or None. `no_kernel` speaks for the device."""
 
     @abc.abstractmethod
     def outputs(self) -> list[Tensor]:
@@ -50,6 +50,10 @@ class Op(abc.ABC):
     def devices(self) -> list[torch.device]:
         """There must be only one."""
         return list(dict.fromkeys(tensor.device for tensor in self.tensor_arguments()))
+
+    def no_kernel(self, device: torch.device) -> str | None:
+        """Why its kernels cannot run there. The reference then does."""
+        return hardware.unsupported(device)
 
     def __call__(self) -> list[Tensor]:
         return self.overload(*self.arguments())
@@ -106,9 +110,7 @@ def declare(name: str, kind: Declared) -> Declared:
     def call(*args: Any) -> list[Tensor] | None:
         op = kind(*args)
         device = op.devices()[0]
-        results = (
-            op.run_reference() if hardware.unsupported(device) else op.run_kernels(hardware.multiprocessors(device))
-        )
+        results = op.run_reference() if op.no_kernel(device) else op.run_kernels(hardware.multiprocessors(device))
         return None if kind.mutates else results
 
     def fake(*args: Any) -> list[Tensor] | None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import hardware
 from .sizes import Size
 
 
@@ -20,6 +21,7 @@ class Launch:
     warps: int
     args: tuple[Any, ...]  # nested tuples of tensors, sizes and constants
     writes: tuple[Tensor, ...]
+    early: bool = False  # whether it gains from an early launch; its last argument then says that it has one
 
 
 @dataclass
@@ -54,5 +56,8 @@ def run(plan: Plan, inputs: dict[int, Tensor], device: torch.device) -> list[Ten
 
     with torch.cuda.device(device if device.type == "cuda" else -1):
         for launch in plan.launches:
-            launch.kernel[(launch.programs,)](*map_tensors(argument, launch.args), num_warps=launch.warps)
+            args, options = map_tensors(argument, launch.args), {}
+            if launch.early and hardware.launches_early(device):
+                args, options = (*args[:-1], True), {"launch_pdl": True}
+            launch.kernel[(launch.programs,)](*args, num_warps=launch.warps, **options)
     return [resolve(t) for t in plan.outputs]

@@ -37,20 +37,27 @@ def fused_inplace_qknorm_rope(
     checks.tensor("k", k, q, (tokens, "heads", width), [q.dtype])
     checks.tensor("q_weight", q_weight, q, (width,), [q.dtype])
     checks.tensor("k_weight", k_weight, q, (width,), [q.dtype])
-    checks.tensor("cos_sin_cache", cos_sin_cache, q, ("positions", "rope_dim"), [torch.float32])
-    checks.tensor("positions", positions, q, (tokens,), POSITIONS)
-    width, turned = operator.index(width), operator.index(cos_sin_cache.shape[1])  # fixed, also under dynamic shapes
+    width = operator.index(width)  # fixed, also under dynamic shapes
+    turned = turned_width(q, cos_sin_cache, positions)
     checks.require(head_dim in (0, width), f"head_dim is {head_dim}, but q's heads are {width} wide")
     checks.require(rope_dim in (0, turned), f"rope_dim is {rope_dim}, but cos_sin_cache is {turned} wide")
-    checks.require(width <= WIDEST_RESIDENT, f"q's heads may be at most {WIDEST_RESIDENT} wide, not {width}")
-    checks.require(0 < turned <= width and turned % 2 == 0, f"cos_sin_cache needs an even width from 2 to {width}")
-    checks.require(cos_sin_cache.shape[0] > 0, "cos_sin_cache has no rows")
     checks.require(not checks.wants_gradient(q, k), "q and k are changed in place, so they cannot need a gradient")
     if not torch.compiler.is_compiling():
         checks.require(not _overlap(q, k), "q and k must not share elements, with each other or among their own")
     inputs = [given.detach() for given in (q_weight, k_weight, cos_sin_cache, positions)]
     run = torch.ops.fuse_pass.qk_norm_rope_ if torch.compiler.is_compiling() else _run
     run(q, k, inputs, width, turned, bool(is_neox), float(eps))
+
+
+def turned_width(x: Tensor, cos_sin_cache: Tensor, positions: Tensor) -> int:
+    """Checks the table and the positions for `x`, whose first axis is the tokens."""
+    checks.tensor("cos_sin_cache", cos_sin_cache, x, ("positions", "rope_dim"), [torch.float32])
+    checks.tensor("positions", positions, x, x.shape[:1], POSITIONS)
+    width, turned = operator.index(x.shape[-1]), operator.index(cos_sin_cache.shape[1])
+    checks.require(width <= WIDEST_RESIDENT, f"a head may be at most {WIDEST_RESIDENT} wide, not {width}")
+    checks.require(0 < turned <= width and turned % 2 == 0, f"cos_sin_cache needs an even width from 2 to {width}")
+    checks.require(cos_sin_cache.shape[0] > 0, "cos_sin_cache has no rows")
+    return turned
 
 
 def _run(q: Tensor, k: Tensor, inputs: list[Tensor], width: int, turned: int, halves: bool, eps: float) -> None:
@@ -73,23 +80,27 @@ torch.library.define("fuse_pass::qk_norm_rope_", _SCHEMA)
 torch.library.impl("fuse_pass::qk_norm_rope_", "CompositeImplicitAutograd", _run)
 
 
-def _norm_rope(place: int, source: str, width: int, turned: int, halves: bool, eps: float) -> str:
-    """The job that reads `source` and writes the output at `place`."""
+def lane_runs(width: int, turned: int, halves: bool) -> list[tuple[str, str]]:
+    """The lanes of each pair's two sides and of the rest, each with its variable."""
     j, rest = f"j{turned // 2}", f"j{width - turned}"
     runs = [(j, j), (f"{j} + {turned // 2}", j)] if halves else [(f"2 * {j}", j), (f"2 * {j} + 1", j)]
-    runs += [(f"{rest} + {turned}", rest)] if turned < width else []
-    places = [f"y{place}[i, h, {lanes}]" for lanes, _ in runs]
+    return runs + [(f"{rest} + {turned}", rest)] * (turned < width)
+
+
+def rotated(normed: list[str], turned: int) -> list[str]:
+    """The value of each run. The table is x2, and has n3 rows; the positions are x3, and the token is i."""
+    cos, sin = (f"x2[within(x3[i], n3), j{turned // 2} + {first}]" for first in (0, turned // 2))
+    a, b, *rest = normed
+    return [f"{a} * {cos} - {b} * {sin}", f"{b} * {cos} + {a} * {sin}", *rest]
+
+
+def _norm_rope(place: int, source: str, width: int, turned: int, halves: bool, eps: float) -> str:
+    """The job that reads `source` and writes the output at `place`."""
+    runs = lane_runs(width, turned, halves)
     squares = " + ".join(f"sum({source}[i, h, {at}] * {source}[i, h, {at}], {over})" for at, over in runs)
-    a, b, *unturned = (f"{source}[i, h, {at}] * (r * x{place}[{at}])" for at, _ in runs)
-    lines = [
-        f"r = rsqrt(({squares}) / {width} + {eps!r})",
-        f"cos = x2[within(x3[i], n3), {j}]",
-        f"sin = x2[within(x3[i], n3), {j} + {turned // 2}]",
-        f"{places[0]} = {a} * cos - {b} * sin",
-        f"{places[1]} = {b} * cos + {a} * sin",
-        *(f"{places[2]} = {value}" for value in unturned),
-    ]
-    return "\n    ".join([f"for i, h in rows(n2, n{place}):", *lines])
+    values = rotated([f"{source}[i, h, {at}] * (r * x{place}[{at}])" for at, _ in runs], turned)
+    stores = [f"y{place}[i, h, {at}] = {value}" for (at, _), value in zip(runs, values, strict=True)]
+    return "\n    ".join([f"for i, h in rows(n2, n{place}):", f"r = rsqrt(({squares}) / {width} + {eps!r})", *stores])
 
 
 def _overlap(q: Tensor, k: Tensor) -> bool:

@@ -64,6 +64,12 @@ def function(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
         x = tl.abs(x)
     elif NAMES[CODE] == "exp":
         x = tl.exp(x)
+    elif NAMES[CODE] == "exp2":
+        x = tl.exp2(x) if INTERPRETED else libdevice.exp2(x)
+    elif NAMES[CODE] == "log2":
+        x = tl.log2(x) if INTERPRETED else libdevice.log2(x)
+    elif NAMES[CODE] == "ceil":
+        x = tl.ceil(x)
     elif NAMES[CODE] == "tanh":
         x = 2.0 * sigmoid(2.0 * x) - 1.0 if INTERPRETED else libdevice.tanh(x)
     elif NAMES[CODE] == "sqrt":

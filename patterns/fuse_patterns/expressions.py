@@ -65,6 +65,7 @@ SPELLINGS: dict[Any, Callable[..., Call | None]] = {
     ),
     aten.reciprocal.default: lambda input: call("div", 1, input),
     aten.pow.Tensor_Scalar: _power,
+    aten.pow.Scalar: lambda input, exponent: call("exp2", exponent) if input == 2 else None,
     aten.clamp_min.default: lambda input, min: call("max", input, min),
     aten.clamp_max.default: lambda input, max: call("min", input, max),
     aten.relu.default: lambda input: call("max", input, 0),
@@ -72,7 +73,7 @@ SPELLINGS: dict[Any, Callable[..., Call | None]] = {
     aten.maximum.default: lambda input, other: call("max", input, other),
     **{
         getattr(aten, name).default: lambda input, name=name: call(name, input)
-        for name in ("neg", "abs", "exp", "tanh", "sqrt", "rsqrt", "sigmoid", "silu")
+        for name in ("neg", "abs", "exp", "exp2", "log2", "ceil", "tanh", "sqrt", "rsqrt", "sigmoid", "silu")
     },
 }
 SPELLINGS |= {getattr(aten, name).Scalar: SPELLINGS[getattr(aten, name).Tensor] for name in INFIX}

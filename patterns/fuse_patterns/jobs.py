@@ -145,7 +145,7 @@ def _resummed(total: Value, loads: Sequence[Value], head: Var) -> Value:
         return total
     sums = [Value(total.op, substitute(body, {lane: run}), *lanes_of(run), *heads, *run.free & free) for run in runs]
     while len(sums) > 1:
-        sums[:2] = [Value("add", *sums[:2])]
+        sums[:2] = [Value(REDUCTIONS[total.op], *sums[:2])]
     return sums[0]
 
 

@@ -10,8 +10,8 @@ from torch.fx import Node
 from fuse_kernels.rows.values import Index
 from fuse_kernels.sizes import Size, hint, same
 
-from .indices import Lost, Ranges
-from .nodes import arguments, aten, is_tensor, prims, source, value
+from .indices import Lost, Ranges, Split
+from .nodes import arguments, aten, is_tensor, is_view, prims, source, value
 from .views import RESHAPES
 
 At: TypeAlias = tuple[Index, ...]
@@ -184,3 +184,21 @@ def gathered(base: Node, indices: Sequence[Node | None], index: At, integer: Cal
         integer(given, broadcast(own, given), size) if dim in dims and (given := indices[dim]) else next(others)
         for dim, size in enumerate(value(base).shape)
     )
+
+
+def viewed_origin(node: Node, index: At, ranges: Ranges) -> Origin | None:
+    """If it is a view, and no range must be split to look through it."""
+    if not is_window(node):
+        return None
+    try:
+        return origin(node, index, ranges)
+    except (Split, Lost):
+        return None
+
+
+def is_window(node: Node) -> bool:
+    """A view whose elements can be found in its argument."""
+    if not (node.op == "call_function" and is_view(node) and is_move(node)):
+        return False
+    viewed = source(source(node)) if node.target is operator.getitem else source(node)
+    return all(hint(size) is not None for given in (node, viewed) if is_tensor(given) for size in value(given).shape)

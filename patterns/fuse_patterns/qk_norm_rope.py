@@ -1,4 +1,7 @@
-"""The family qk_norm_rope: a rotation with the norms around it, or a norm that attention reads with no rotation."""
+"""The family qk_norm_rope: a rotation with the norms around it, or a norm that attention reads with no rotation.
+
+On keys with no head axis, the same chain is the family indexer_k, which may go on to a quantiser.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -6,14 +9,17 @@ from functools import partial
 
 from torch.fx import Node
 
-from fuse_kernels.sizes import same_shape
+from fuse_kernels.rows.values import FP8, lanes_of
+from fuse_kernels.sizes import same, same_shape
 
+from .expressions import X
 from .indices import Lost
-from .nodes import aten, is_generated, numel, readers, value
+from .nodes import aten, is_generated, is_tensor, numel, readers, value
+from .norms import Norm
 from .origins import is_move
-from .regions import cone, data_inputs, ends_after, is_free
+from .regions import branches_after, cone, data_inputs, ends_after, is_free
 from .rotations import Rotation, rotation_at
-from .row_sites import QK_NORM_ROPE, RowSite, best_of, traced
+from .row_sites import INDEXER_K, QK_NORM_ROPE, RowSite, best_of, traced
 from .stores import write_at
 from .tracing import can_follow
 from .written_norms import row_norm
@@ -56,7 +62,8 @@ def _reaches_attention(end: Node) -> bool:
     """An attention op, a batched product with a head axis, or a cache."""
     names = [str(reader.target) for reader in readers(end)]
     with_heads = value(end).ndim == 4 and any(reader.target is aten.bmm.default for reader in readers(end))
-    return with_heads or any("attention" in name for name in names) or any(map(write_at, readers(end)))
+    cached = value(end).ndim == 4 and any(map(write_at, readers(end)))
+    return with_heads or cached or any("attention" in name for name in names)
 
 
 def _widest(
@@ -64,10 +71,18 @@ def _widest(
 ) -> RowSite:
     """The site up to the farthest end that can be traced; failing that, one that starts at the rotation's input."""
     nodes = cone(ends[:1], stop=claimed)
-    site = best_of((partial(traced, [end], cores, claimed) for end in reversed(ends)), nodes)
+    choices = [*_quantised(ends[-1], claimed), *([end] for end in reversed(ends))]
+    site = best_of((partial(traced, choice, cores, claimed) for choice in choices), nodes)
     if site.lost and rotation:
         site = best_of((partial(traced, [end], cores, {*claimed, rotation.input}) for end in reversed(ends)), nodes)
     return _described(_with_values(site, claimed), core, rotation)
+
+
+def _quantised(end: Node, claimed: Collection[Node]) -> Iterator[list[Node]]:
+    """If fp8 values are made of `end`: those, their scale, and whatever else is needed of the way there."""
+    results = branches_after({end}, claimed, can_follow)
+    if any(value(result).dtype == FP8 for result in results):
+        yield results
 
 
 def _with_values(site: RowSite, claimed: Collection[Node]) -> RowSite:
@@ -115,10 +130,24 @@ def _described(site: RowSite, core: Node, rotation: Rotation | None) -> RowSite:
         "norm": bool(norms),
         "complex rotation" if rotation and value(core).is_complex() else "rotation": rotation is not None,
         "cat": bool(joins),
+        "fp8": any(is_tensor(node) and value(node).dtype == FP8 for node in site.nodes),
         "cache write": bool(site.writes),
     }
-    anchors = tuple((QK_NORM_ROPE, node) for node in norms or [core])
+    goes_on = steps["fp8"] or steps["cache write"]
+    is_indexer = rotation and any(
+        (goes_on or norm.centre != X) and _has_no_heads(norm, site) for norm in norms.values()
+    )
+    anchors = tuple((INDEXER_K if is_indexer else QK_NORM_ROPE, node) for node in norms or [core])
     return replace(site, anchors=anchors, steps=tuple(name for name, done in steps.items() if done))
+
+
+def _has_no_heads(norm: Norm, site: RowSite) -> bool:
+    """Whether the axis before the lanes numbers tokens: then a table, and not only the keys, varies along it."""
+    shape = value(norm.input).shape
+    if len(shape) > 3 or not site.jobs or (job := site.jobs[0]).across_heads:
+        return False
+    along = {load.args[0] for load in job.loads if job.rows[-1] in load.free and lanes_of(load)}
+    return len(shape) < 3 or same(shape[1], 1) or len(along) > 1
 
 
 def _joins_lanes(cat: Node) -> bool:

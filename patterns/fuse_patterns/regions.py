@@ -8,7 +8,6 @@ from torch.fx import Node
 from fuse_kernels.sizes import dimension_order, is_dense
 
 from .nodes import (
-    arguments,
     aten,
     escapes,
     is_cast,
@@ -26,7 +25,7 @@ from .nodes import (
 )
 from .origins import SCATTERS, is_move
 from .stores import Write, write_at
-from .tracing import COMPLEX, CONSTANTS, GATHERS, NORMS, SUMS, VARIANCES, can_follow
+from .tracing import COMPLEX, CONSTANTS, GATHERS, MOMENTS, NORMS, can_follow, is_bytes, reduced_axes
 
 FARTHEST = 64  # nodes after a core
 MOST_NODES = 1024
@@ -117,23 +116,22 @@ def _continues(node: Node, reached: Collection[Node], origins: Collection[Node])
         while is_move(base) and base.target is not aten.cat.default and base not in origins:
             base = source(base)
         return base in origins or base.target in CONSTANTS
-    if node.target in SUMS or node.target in VARIANCES:
-        return [dim % value(source(node)).ndim for dim in arguments(node)["dim"] or ()] == [
-            value(source(node)).ndim - 1
-        ]
-    return (
-        is_move(node)
-        or node.target in COMPLEX
-        or numel(node) <= max(numel(given) for given in node.all_input_nodes if given in reached)
-    )
+    if node.target in MOMENTS:
+        return reduced_axes(node) == [value(source(node)).ndim - 1]
+    only_moves = is_move(node) or is_bytes(node) or node.target in COMPLEX
+    return only_moves or numel(node) <= max(numel(given) for given in node.all_input_nodes if given in reached)
+
+
+def _passes_on(node: Node) -> bool:
+    return can_follow(node) and (is_cast(node) or is_move(node) or is_bytes(node))
 
 
 def writes_of(end: Node) -> Iterator[tuple[Write, set[Node]]]:
-    """The writes of these values into graph inputs, each with the nodes on the way."""
+    """The writes of these values into other tensors, each with the nodes on the way."""
     for user in users(end):
         if (write := write_at(user)) and write.written is end:
             yield write, set()
-        elif (is_cast(user) or is_move(user)) and len(users(user)) == 1 and data_inputs(user) == [end]:
+        elif _passes_on(user) and len(users(user)) == 1 and data_inputs(user) == [end]:
             yield from ((write, way | {user}) for write, way in writes_of(user))
 
 
@@ -154,7 +152,7 @@ def main_part(owned: Collection[Node], cores: Iterable[Node]) -> set[Node]:
     main = set(cores)
     for node in sorted(owned, reverse=True):
         if node in main:
-            moved = is_move(node) and node.target not in BROADCASTS
+            moved = (is_move(node) and node.target not in BROADCASTS) or is_bytes(node)
             inputs = [source(node)] if node.target in NORMS else data_inputs(node)
             main.update(given for given in inputs if moved or 2 * numel(given) >= numel(node))
     for node in sorted(owned):

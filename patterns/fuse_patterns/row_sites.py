@@ -13,10 +13,11 @@ from .indices import Lost
 from .jobs import against_memory, elements, jobs_of, pieces_of
 from .nodes import can_wait, escapes, is_generated, users, value
 from .regions import can_be_result, cone, main_part, with_operands, writes_of
-from .stores import Write
+from .stores import Write, chained
 from .tracing import Tracer
 
-GATED_RESIDUAL, QK_NORM_ROPE, RMS_NORM, SWIGLU = "gated_residual", "qk_norm_rope", "rms_norm", "swiglu"
+QK_NORM_ROPE, INDEXER_K = "qk_norm_rope", "indexer_k"
+GATED_RESIDUAL, RMS_NORM, SWIGLU = "gated_residual", "rms_norm", "swiglu"
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,16 @@ class RowSite:
 
     @property
     def results(self) -> list[Node]:
-        return [*self.ends, *(write.result for write in self.writes)]
+        return [*self.ends, *dict.fromkeys(write.result for write in self.writes)]
+
+    @property
+    def bases(self) -> list[Node]:
+        """The tensors that it writes into."""
+        return list({write.result: write.base for write in self.writes}.values())
+
+    @property
+    def needs(self) -> list[Node]:
+        return [*self.inputs, *self.bases]
 
     @property
     def inputs(self) -> list[Node]:
@@ -69,9 +79,8 @@ class RowSite:
 
     def is_one_step(self) -> bool:
         """Whether one op, at the last of its results, can read all of its inputs and supply all of them."""
-        bases = [write.base for write in self.writes]
-        apart = len(set(bases)) == len(bases) and set(bases).isdisjoint(self.inputs)
-        return apart and can_wait(self.results, self.inputs, max(self.results), gone=self.nodes)
+        apart = len(set(self.needs)) == len(self.needs)
+        return apart and can_wait(self.results, self.needs, max(self.results), gone=self.nodes)
 
 
 def traced(
@@ -81,11 +90,12 @@ def traced(
 
     It reaches back from the `cores` as far as nothing else needs a node, but not into `stop`.
     """
-    found = [pair for end in ends for pair in writes_of(end)]
-    writes = [*(write for write, _ in found), *writes]
+    ways: dict[Write, set[Node]] = {write: set() for write in writes}
+    ways.update(found for end in ends for found in writes_of(end))
+    writes = chained(list(ways), Tracer({node for way in ways.values() for node in way}))
     replaced = {node for write in writes for node in write.nodes}
-    owned = cone([*ends, *(node for _, way in found for node in way)], replaced, stop)
-    main = main_part(owned, [*ends, *cores])
+    on_the_way = [node for write, way in ways.items() if write.node in replaced for node in way]
+    main = main_part(cone([*ends, *on_the_way], replaced, stop), [*ends, *cores])
     tracer = Tracer(with_operands(main, [write.written for write in writes]))
     kept = [end for end in ends if not users(end) or any(u not in main and u not in replaced for u in users(end))]
     if not all(map(can_be_result, kept)):
@@ -96,7 +106,7 @@ def traced(
         for piece in pieces_of(value(end).shape, lambda index, end=end: Store(end, index, tracer.at(end, index)))  # type: ignore[misc]
     ]
     for write in writes:
-        pieces += pieces_of(write.shape, lambda index, write=write: write.store(tracer, index))  # type: ignore[misc]
+        pieces += pieces_of([*write.shape, write.bytes], lambda index, write=write: write.store(tracer, index))  # type: ignore[misc]
     preparing = frozenset(tracer.inside) - main
     site = RowSite((), frozenset(main | replaced), tuple(kept), tuple(writes), tuple(jobs_of(pieces)), preparing)
     if not site.inputs or not site.is_one_step():

@@ -1,20 +1,24 @@
-"""Writes into a graph input, such as a KV cache. They arrive as a new tensor that is copied back at the end."""
+"""Writes into part of a tensor, such as a KV cache. They arrive as new tensors, one for each view on the way."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+import torch
 from torch.fx import Node
 
-from fuse_kernels.op import FLOATS
-from fuse_kernels.rows.values import Store
-from fuse_kernels.sizes import Size, hint
+from fuse_kernels.rows.memory import address
+from fuse_kernels.rows.values import Index, Store, Value
+from fuse_kernels.sizes import Size, hint, same
 
 from .indices import Lost, Ranges, pieces, whole
+from .integers import PagedRanges
 from .nodes import arguments, aten, is_view, source, users, value
-from .origins import SCATTERS, At, Origin, broadcast, gathered, gathered_shape, is_move, origin, window
-from .tracing import Tracer, converted, indexes_by_position
+from .origins import SCATTERS, At, Origin, broadcast, gathered, gathered_shape, is_window, origin, window
+from .tracing import CONVERSION_TO, Tracer, byte_of, converted, indexes_by_position, is_bytes
 from .views import move_of, simplified
 
 PUTS = {aten.index_put.default, aten._unsafe_index_put.default}
+WRITTEN = {**dict.fromkeys(PUTS, 2), **dict.fromkeys(SCATTERS, 1), aten.scatter.src: 3}  # the place of that argument
 
 
 @dataclass(frozen=True)
@@ -29,33 +33,54 @@ class Write:
 
     @property
     def shape(self) -> tuple[Size, ...]:
+        """Of what is written."""
         if self.node.target in PUTS:
             return gathered_shape(source(self.node), arguments(self.node)["indices"])
-        return tuple(value(self.written).shape)
+        return tuple(value(self.node.args[2] if self.node.target is aten.scatter.src else self.written).shape)
+
+    @property
+    def bytes(self) -> int:
+        """The elements of `base` that each of its own fills."""
+        return value(self.node).itemsize // value(self.base).itemsize
 
     def store(self, tracer: Tracer, index: At) -> Store:
-        view = source(self.node)
-        stored = tracer.at(self.written, broadcast(index, self.written))
+        """`index` is into `shape`, and then `bytes`."""
+        view, given, index, place = source(self.node), arguments(self.node), index[:-1], index[-1]
+        scatters = self.node.target is aten.scatter.src
+        stored = tracer.at(self.written, index if scatters else broadcast(index, self.written))
+        stored = converted(stored, value(self.written).dtype, value(view).dtype)
+        if value(view).dtype not in (value(self.base).dtype, torch.uint8):
+            stored = byte_of(stored, value(view).dtype, place)
         if self.node.target in PUTS:
-            index = gathered(view, arguments(self.node)["indices"], index, tracer.position)
+            index = gathered(view, given["indices"], index, tracer.position)
+        elif scatters:
+            dim = given["dim"] % len(index)
+            index = (*index[:dim], tracer.position(given["index"], index, value(view).shape[dim]), *index[dim + 1 :])
         else:
             index = window(self.node, index, tracer.ranges)
-        index = _in_memory(view, index, tracer.ranges)[1]
-        return Store(self.result, index, converted(stored, value(self.written).dtype, value(view).dtype))
+        return Store(self.result, _in_memory(view, index, PagedRanges(self.nodes), place)[1], stored)
 
 
-def _is_window(node: Node) -> bool:
-    return node.op == "call_function" and is_view(node) and is_move(node)
+def _is_retyped(node: Node) -> bool:
+    """A view of one-byte elements in another dtype."""
+    return node.target is aten.view.dtype and value(source(node)).itemsize == 1 and value(node).ndim > 0
 
 
-def _in_memory(node: Node, index: At, ranges: Ranges) -> Origin:
-    while _is_window(node):
-        node, index = origin(node, index, ranges)
+def _in_memory(node: Node, index: At, ranges: Ranges, byte: Index) -> Origin:
+    while is_window(node) or _is_retyped(node):
+        if _is_retyped(node):
+            node, index, byte = source(node), (*index[:-1], index[-1] * value(node).itemsize + byte), Index()
+        else:
+            node, index = origin(node, index, ranges)
     return node, index
 
 
 def _undone(step: Node, changed: Node, view: Node) -> Node | None:
     """If `changed` is a new state of `view`: the tensor of which `step` is then the new state."""
+    if step.target is aten.alias.default:
+        return view
+    if step.target is aten.view.dtype:
+        return source(view) if _is_retyped(view) and value(step).dtype == value(source(view)).dtype else None
     moves = [move for move in (move_of(view), move_of(step)) if move]
     if len(moves) == 2:
         return None if simplified(moves) else source(view)
@@ -64,7 +89,8 @@ def _undone(step: Node, changed: Node, view: Node) -> Node | None:
     ranges = Ranges([step, view])
 
     def agrees(index: At) -> bool:
-        return _in_memory(view, index, ranges) == _in_memory(source(step), window(step, index, ranges), ranges)
+        outer = _in_memory(source(step), window(step, index, ranges), ranges, Index())
+        return _in_memory(view, index, ranges, Index()) == outer
 
     try:
         return source(step) if all(found for _, found in pieces(whole(value(view).shape, "v"), agrees)) else None
@@ -73,25 +99,77 @@ def _undone(step: Node, changed: Node, view: Node) -> Node | None:
 
 
 def write_at(node: Node) -> Write | None:
-    if node.target in PUTS:
-        given = arguments(node)
-        if given["accumulate"] or not indexes_by_position(given["indices"]):
-            return None
-    elif node.target not in SCATTERS:
+    if node.target not in WRITTEN:
         return None
-    written: Node = node.args[2 if node.target in PUTS else 1]  # type: ignore[assignment]
+    if node.target in PUTS and (arguments(node)["accumulate"] or not indexes_by_position(arguments(node)["indices"])):
+        return None
+    written: Node = node.args[WRITTEN[node.target]]  # type: ignore[assignment]
     tensors = [value(given) for given in node.all_input_nodes if hasattr(value(given), "device")]
-    if any(hint(size) is None for tensor in tensors for size in tensor.shape):
+    if any(hint(size) is None for tensor in tensors for size in tensor.shape) or not value(node).ndim:
         return None
-    if value(node).dtype not in FLOATS or any(tensor.device != value(node).device for tensor in tensors):
+    numbers = all(value(given).dtype in CONVERSION_TO for given in (node, written))
+    if not (numbers or (is_bytes(written) and value(node).dtype == torch.uint8)):
         return None
     base, result, nodes = source(node), node, {node}
-    while _is_window(base):
+    while base.op == "call_function" and is_view(base):
         following = users(result)
-        outer = _undone(following[0], result, base) if len(following) == 1 else None
-        if outer is None:
+        if base.target is aten.alias.default:
+            base = source(base)
+        elif len(following) == 1 and (outer := _undone(following[0], result, base)):
+            base, result = outer, following[0]
+            nodes.add(result)
+        else:
             return None
-        base, result = outer, following[0]
-        nodes.add(result)
-    copied_back = any(user.target is aten.copy_.default and user.args[0] is base for user in base.users)
-    return Write(node, written, base, result, frozenset(nodes)) if base.op == "placeholder" and copied_back else None
+    fits = value(base).dtype in (*CONVERSION_TO, torch.uint8) and all(t.device == value(base).device for t in tensors)
+    return Write(node, written, base, result, frozenset(nodes)) if fits else None
+
+
+def chained(writes: Sequence[Write], tracer: Tracer) -> list[Write]:
+    """Of writes into one tensor, those that one op can do: nothing reads it between them, and they never overlap."""
+    kept: list[Write] = []
+    for write in sorted(writes, key=lambda write: write.node):
+        earlier = [other for other in kept if other.result is write.base]
+        between = _views_of(write.base)
+        unread = all(user in between or user in write.nodes for node in (write.base, *between) for user in users(node))
+        if not earlier:
+            kept.append(write)
+        elif unread and all(_apart(other, write, tracer) for other in earlier):
+            kept = [replace(other, result=write.result) if other in earlier else other for other in kept]
+            kept.append(replace(write, base=earlier[0].base, nodes=write.nodes | between))
+    return kept
+
+
+def _views_of(node: Node) -> set[Node]:
+    return {found for user in users(node) if is_view(user) for found in (user, *_views_of(user))}
+
+
+def _apart(first: Write, second: Write, tracer: Tracer) -> bool:
+    """Whether they touch different parts of a page of some size, whichever pages the data names."""
+    ordered = tracer.ranges.ordered
+
+    def addresses(write: Write) -> list[Index]:
+        found = pieces(whole([*write.shape, write.bytes], "v"), lambda index: write.store(tracer, index))
+        return [address(value(first.base), store.index) for _, store in found]
+
+    def span(at: Index, page: Size) -> tuple[Size, Size] | None:
+        for term, factor in at.terms.items():  # a wrapped index is the index plus some multiple of its size
+            if not (isinstance(term, Value) and term.op == "wrap") or same(factor % page, 0):
+                continue
+            whole_pages = same(factor * term.args[1].constant % page, 0)
+            if whole_pages and (found := span(at.without(term) + term.args[0] * factor, page)):
+                return found
+        bounds = Index({t: f for t, f in at.terms.items() if not same(f % page, 0)}, at.constant % page).bounds()
+        return bounds if bounds and ordered(0, bounds[0]) and ordered(bounds[1] + 1, page) else None
+
+    def apart(a: Index, b: Index) -> bool:
+        pages = [page for page in (value(first.base).numel(), *_steps(a), *_steps(b)) if hint(page) > 1]
+        spans = ((span(a, page), span(b, page)) for page in pages)
+        return any(x and y and (ordered(x[1] + 1, y[0]) or ordered(y[1] + 1, x[0])) for x, y in spans)
+
+    return all(apart(a, b) for a in addresses(first) for b in addresses(second))
+
+
+def _steps(at: Index) -> list[Size]:
+    """The factors of its terms, and of those inside its wrapped ones."""
+    wrapped = [term.args[0] * f for term, f in at.terms.items() if isinstance(term, Value) and term.op == "wrap"]
+    return [*at.terms.values(), *(factor for inner in wrapped for factor in _steps(inner))]

@@ -13,13 +13,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fuse_kernels.rows.values import CONVERSIONS, HEAD, LANE, Index, Value, Var, number, walk
+from fuse_kernels.rows.values import CONVERSIONS, FP8, HEAD, LANE, REDUCTIONS, Index, Value, Var, number, walk
 from fuse_kernels.sizes import Size, hint, same
 
-from .expressions import Call, arithmetic, unrounded
-from .indices import Lost, Ranges, Split, pieces, renamed, unrolled, whole
-from .nodes import arguments, aten, is_cast, is_identity, is_number, is_tensor, is_view, prims, source, value
-from .origins import At, broadcast, gathered, is_move, origin
+from .expressions import Call, arithmetic, call, unrounded
+from .indices import Lost, Ranges, pieces, renamed, unrolled, whole
+from .integers import in_range, integer_at, is_whole
+from .nodes import arguments, aten, is_cast, is_identity, is_number, is_tensor, source, value
+from .origins import MOVES, At, broadcast, gathered, is_move, origin, viewed_origin
+from .views import move_of
 
 CONVERSION_TO = {dtype: name for name, dtype in CONVERSIONS.items()}
 NORMS = {aten.native_layer_norm.default, aten._fused_rms_norm.default}
@@ -30,6 +32,8 @@ FILLED = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # with the place
 CONSTANTS = {aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default, *FILLED}
 CONJUGATES = {aten._conj.default, aten.conj_physical.default, aten._conj_physical.default}
 COMPLEX = {aten.view_as_complex.default, aten.view_as_real.default, aten.complex.default, *CONJUGATES}
+MAXIMA = {aten.amax.default, aten.max.dim}
+MOMENTS = SUMS | VARIANCES | MAXIMA
 SHORT_SUM = 4  # terms; up to here a sum is written out
 
 
@@ -39,12 +43,22 @@ def can_follow(node: Node) -> bool:
         return False
     if node.target is operator.getitem and not is_move(node):
         whole_op = source(node).target
-        return bool(whole_op in NORMS and node.args[1] == 0) or whole_op is aten.var_mean.correction
+        return (
+            bool(whole_op in NORMS and node.args[1] == 0)
+            or whole_op is aten.var_mean.correction
+            or (whole_op is aten.max.dim and node.args[1] == 0 and can_follow(source(node)))
+        )
     tensors = [value(given) for given in (node, *node.all_input_nodes) if is_tensor(given)]
     if any(hint(size) is None for tensor in tensors for size in tensor.shape):
         return False
-    if is_tensor(node) and value(node).dtype.to_real() not in CONVERSION_TO:
+    if is_bytes(node):
+        return True
+    if is_tensor(node) and real(value(node).dtype) not in CONVERSION_TO:
         return False
+    if node.target in MAXIMA:  # a quantiser's; a softmax is Inductor's
+        return value(source(node)).dtype in CONVERSION_TO and _is_magnitude(source(node))
+    if is_cast(node) and value(node).dtype == FP8:
+        return value(source(node)).dtype in CONVERSION_TO
     if node.target in NORMS or node.target in SUMS or node.target in VARIANCES:
         constants = [given for name, given in arguments(node).items() if name in ("eps", "correction")]
         return value(source(node)).dtype in CONVERSION_TO and not any(isinstance(c, Node) for c in constants)
@@ -61,6 +75,27 @@ def can_follow(node: Node) -> bool:
     return known and all(t.dtype in CONVERSION_TO or not t.is_floating_point() for t in tensors)
 
 
+def real(dtype: torch.dtype) -> torch.dtype:
+    return dtype.to_real() if dtype.is_complex else dtype
+
+
+def is_bytes(node: Node) -> bool:
+    """Whether it views floats as bytes, or only moves such bytes."""
+    if not is_tensor(node) or value(node).dtype != torch.uint8:
+        return False
+    if node.target is aten.view.dtype:
+        return value(source(node)).dtype in CONVERSION_TO and value(node).ndim > 0
+    moved = [node.args[1]] if node.target is aten.copy.default else node.all_input_nodes
+    moved = [given for given in moved if is_tensor(given)]  # type: ignore[assignment]
+    return node.target in MOVES and all(map(is_bytes, moved))  # type: ignore[arg-type]
+
+
+def _is_magnitude(node: Node) -> bool:
+    while is_cast(node) or is_identity(node) or move_of(node):
+        node = source(node)
+    return node.target is aten.abs.default
+
+
 def _filling(constant: Node) -> Any:
     return constant.args[FILLED[constant.target]] if constant.target in FILLED else 0
 
@@ -70,12 +105,17 @@ def why_not_followed(nodes: Collection[Node]) -> str:
     if any(hint(size) is None for tensor in tensors for size in tensor.shape):
         return "its size depends on the data"
     odd = [tensor.dtype for tensor in tensors if tensor.dtype not in CONVERSION_TO]
-    return f"the kernels take fp16, bf16, fp32 and fp64, not {odd[0]}" if odd else "it is part of another site"
+    return f"the kernels take e4m3, fp16, bf16, fp32 and fp64, not {odd[0]}" if odd else "it is part of another site"
 
 
 def indexes_by_position(indices: Collection[Node | None]) -> bool:
     """And not by a mask."""
-    return any(indices) and all(map(_is_whole, filter(None, indices)))
+    return any(indices) and all(map(is_whole, filter(None, indices)))
+
+
+def reduced_axes(node: Node) -> list[int]:
+    dims, rank = arguments(node)["dim"], value(source(node)).ndim
+    return sorted({dim % max(rank, 1) for dim in ([dims] if isinstance(dims, int) else dims or range(rank))})[:rank]
 
 
 def index_tensors(gather: Node) -> list[Any]:
@@ -84,17 +124,22 @@ def index_tensors(gather: Node) -> list[Any]:
 
 def converted(given: Value, old: torch.dtype, new: torch.dtype) -> Value:
     """A value is held in fp32 or fp64, so to widen a 16-bit one takes no step."""
-    old, new = old.to_real(), new.to_real()
+    old, new = real(old), real(new)
     exact = old == new or (new == torch.float32 and old != torch.float64)
     return given if exact else Value(CONVERSION_TO[new], given)
 
 
+def byte_of(given: Value, dtype: torch.dtype, place: Index) -> Value:
+    name = CONVERSION_TO[dtype]
+    return Value("byte", given if given.op == name else Value(name, given), place)
+
+
 def _accumulated(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype.to_real() == torch.float64 else torch.float32
+    return torch.float64 if real(dtype) == torch.float64 else torch.float32
 
 
-def _total(terms: list[Value]) -> Value:
-    return functools.reduce(functools.partial(Value, "add"), terms)
+def _total(op: str, terms: list[Value]) -> Value:
+    return functools.reduce(functools.partial(Value, REDUCTIONS[op]), terms)
 
 
 class Tracer:
@@ -114,12 +159,15 @@ class Tracer:
         if part is not None and not value(node).is_complex():
             return number(0) if part else self.at(node, index)
         if node not in self.inside:
-            if viewed := self._viewed(node, index):
+            if viewed := viewed_origin(node, index, self.ranges):
                 return self.at(*viewed, part)
             return Value("load", node, *index, *([] if part is None else [Index.of(part)]))
         if is_move(node):
             given, index = origin(node, index, self.ranges)
             return self._operand(given, index, value(node).dtype, part)
+        if node.target is aten.view.dtype:
+            whole_at, place = self.ranges.divided(index[-1], value(source(node)).itemsize)
+            return byte_of(self.at(source(node), (*index[:-1], whole_at)), value(source(node)).dtype, place)
         if node.target in GATHERS:
             return self.at(source(node), gathered(source(node), index_tensors(node), index, self.position), part)
         if node.target in CONSTANTS:
@@ -131,9 +179,7 @@ class Tracer:
         if part is not None:
             return self._complex(node, index, part)
         whole_op = source(node) if node.target is operator.getitem else node
-        steps = (
-            self._norm if whole_op.target in NORMS else self._moment if whole_op.target in SUMS | VARIANCES else None
-        )
+        steps = self._norm if whole_op.target in NORMS else self._moment if whole_op.target in MOMENTS else None
         dtype = value(node).dtype
         if is_cast(node):
             return self._operand(source(node), index, dtype)
@@ -144,21 +190,12 @@ class Tracer:
         exact = computed.op in ("neg", "abs") or is_identity(node)
         return computed if exact else converted(computed, _accumulated(dtype), dtype)
 
-    def _viewed(self, node: Node, index: At) -> tuple[Node, At] | None:
-        """Outside the region, only as far as no range must be split for it."""
-        if node.op != "call_function" or not (is_view(node) and is_move(node)):
-            return None
-        if any(hint(size) is None for given in node.all_input_nodes if is_tensor(given) for size in value(given).shape):
-            return None
-        try:
-            return origin(node, index, self.ranges)
-        except (Split, Lost):
-            return None
-
     def _operand(self, node: Node, index: At, dtype: torch.dtype, part: int | None = None) -> Value:
         return converted(self.at(node, index, part), value(node).dtype, dtype)
 
     def _arithmetic(self, step: Any, node: Node, index: At) -> Value:
+        if isinstance(step, Call) and step.function == "div" and is_number(step.args[1]) and value(node).is_cuda:
+            step = call("mul", step.args[0], 1 / step.args[1]) if step.args[1] else step  # as eager does there
         if isinstance(step, Call):
             return Value(step.function, *(self._arithmetic(arg, node, index) for arg in step.args))
         if not isinstance(step, Node):
@@ -183,8 +220,8 @@ class Tracer:
 
     # Reductions
 
-    def _sum(self, node: Node, index: At, axes: list[int], term: Callable[[Value], Value]) -> Value:
-        """Of a function of the node's elements, along `axes`."""
+    def _sum(self, node: Node, index: At, axes: list[int], term: Callable[[Value], Value], op: str = "sum") -> Value:
+        """Of a function of the node's elements, along `axes`. `op` may name another reduction."""
         shape, dtype = value(node).shape, _accumulated(value(node).dtype)
 
         def at(along: At) -> Value:
@@ -193,7 +230,7 @@ class Tracer:
 
         sizes = [shape[axis] for axis in axes]
         if isinstance(count := math.prod(sizes), int) and 0 < count <= SHORT_SUM:
-            return _total([at(tuple(map(Index.of, each))) for each in itertools.product(*map(range, sizes))])
+            return _total(op, [at(tuple(map(Index.of, each))) for each in itertools.product(*map(range, sizes))])
 
         def closed(along: At) -> Value:
             body = at(along)
@@ -202,13 +239,13 @@ class Tracer:
                 raise unrolled(pairs[0])
             if len(own) > 2 or (len(own) == 2 and not isinstance(own[1].extent, int)):
                 raise Lost("its statistics span too many separate axes")
-            if own and any(inner.op == "sum" and own[0] in inner.free for inner in walk([body])):
+            if own and any(inner.op in REDUCTIONS and own[0] in inner.free for inner in walk([body])):
                 raise Lost("one of its sums lies across another")
             bound = [Var(name, var.extent) for name, var in zip((LANE, HEAD), own, strict=False)]
             body = renamed(body, dict(zip(own, bound, strict=True)))
-            return Value("sum", body, *bound) if bound else body
+            return Value(op, body, *bound) if bound else body
 
-        return _total([found for _, found in pieces(whole(sizes, f"{node.name}_"), closed)])
+        return _total(op, [found for _, found in pieces(whole(sizes, f"{node.name}_"), closed)])
 
     def _mean(self, node: Node, index: At, axes: list[int], term: Callable[[Value], Value], less: float = 0) -> Value:
         count = math.prod(value(node).shape[axis] for axis in axes)
@@ -226,12 +263,12 @@ class Tracer:
     def _moment(self, node: Node, whole_op: Node, index: At) -> Value:
         given, x = arguments(whole_op), source(whole_op)
         rank = value(x).ndim
-        axes = sorted({dim % max(rank, 1) for dim in given["dim"] or range(rank)})[:rank]
+        axes = reduced_axes(whole_op)
         if not given["keepdim"]:
             kept = iter(index)
             index = tuple(Index() if dim in axes else next(kept) for dim in range(rank))
-        if whole_op.target is aten.sum.dim_IntList:
-            return self._sum(x, index, axes, lambda x: x)
+        if whole_op.target is aten.sum.dim_IntList or whole_op.target in MAXIMA:
+            return self._sum(x, index, axes, lambda x: x, "amax" if whole_op.target in MAXIMA else "sum")
         mean = self._mean(x, index, axes, lambda x: x)
         if whole_op.target is aten.mean.dim or (node is not whole_op and node.args[1] == 1):
             return mean
@@ -251,47 +288,9 @@ class Tracer:
                 result = Value(function, result, self._operand(parameter, broadcast(index, parameter), dtype))
         return result
 
-    # Integers
-
     def position(self, node: Node, index: At, size: Size) -> Index:
         """An element of an index tensor, for an axis of that size."""
-        at = self._integer(node, index)
-        bounds = at.bounds()
-        if bounds and self.ranges.ordered(0, bounds[0]) and self.ranges.ordered(bounds[1] + 1, size):
-            return at
-        return Index.of(Value("wrap", at, Index.of(size)))
-
-    def _integer(self, node: Any, index: At, depth: int = 8) -> Index:
-        """Counting and shifting are done in the kernel, since a tensor for their result would take a launch."""
-        if not is_tensor(node):
-            return Index.of(value(node))
-
-        def operand(place: int) -> Index:
-            given = node.args[place]
-            return self._integer(given, broadcast(index, given) if is_tensor(given) else (), depth - 1)
-
-        whole_numbers = all(_is_whole(given) for given in node.args if isinstance(given, Node | float))
-        if viewed := self._viewed(node, index):
-            return self._integer(*viewed, depth)
-        if depth and whole_numbers:
-            if node.target is prims.iota.default:
-                return index[0] * value(node.kwargs["step"]) + value(node.kwargs["start"])
-            if node.target in (aten.add.Tensor, aten.sub.Tensor) and not node.kwargs:
-                return operand(0) + operand(1) * (1 if node.target is aten.add.Tensor else -1)
-            if node.target is aten.mul.Tensor and not is_tensor(node.args[1]):
-                return operand(0) * value(node.args[1])
-            if is_cast(node) and value(node).dtype == torch.int64:
-                return operand(0)
-            if node.target in (aten.fmod.Scalar, aten.remainder.Scalar):  # as in a roll
-                bounds, size = operand(0).bounds(), value(node.args[1])
-                if bounds and self.ranges.ordered(0, bounds[0]) and self.ranges.ordered(1, size):
-                    return self.ranges.divided(operand(0), size)[1]
-        return Index.of(Value("load", node, *index))
-
-
-def _is_whole(given: Any) -> bool:
-    given = value(given)
-    return isinstance(given, torch.SymInt) or (torch.is_tensor(given) and given.dtype in (torch.int32, torch.int64))
+        return in_range(integer_at(node, index, self.ranges), size, self.ranges)
 
 
 def _variable(index: Index) -> Var:

@@ -13,6 +13,9 @@ from tests.support.graphs import rewritten
 def assert_same(got, want):
     """Only the order of a sum may differ, which seldom survives a rounding."""
     assert (got.shape, got.stride(), got.dtype) == (want.shape, want.stride(), want.dtype)
+    if got.itemsize == 1:  # a key may move by one fp8 step, and a scale in its last bits
+        assert (got.view(torch.uint8) != want.view(torch.uint8)).sum() <= 8 + 0.001 * got.numel()
+        return
     differing = ~torch.isclose(got, want, rtol=1e-5, atol=1e-5, equal_nan=True)
     assert differing.sum() <= 4 + 0.01 * got.numel()
     torch.testing.assert_close(got, want, rtol=3e-2, atol=3e-2, equal_nan=True)

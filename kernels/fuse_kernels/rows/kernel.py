@@ -10,17 +10,21 @@ from torch import Tensor
 
 from ..formula import INFIX, INSTRUCTIONS
 from ..jit import define
+from ..op import FLOATS
 from ..plan import Launch
 from ..sizes import Size, identity
 from ..steps import function, rounded
 from .memory import Memory
 from .source import TYPES, Source
-from .steps import PACKED, packed, product, scalar
+from .steps import PACKED, amax, byte, e4m3, larger, packed, product, quotient, remainder, scalar
 from .tiling import Tiling
-from .values import CONVERSIONS, REDUCTIONS, Job, Value, lanes_of, number, walk
+from .values import CONVERSIONS, FP8, REDUCTIONS, Job, Value, lanes_of, number, walk
 
 F32, F64 = torch.float32, torch.float64
-STEPS = {step.__name__: step for step in (function, packed, product, rounded, scalar)}
+STEPS = {
+    step.__name__: step
+    for step in (amax, byte, e4m3, function, larger, packed, product, quotient, remainder, rounded, scalar)
+}
 
 
 class Arithmetic:
@@ -47,20 +51,26 @@ class Arithmetic:
 
     def _reduce_first(self, values: Sequence[Value]) -> None:
         """So that no loop over a row stands inside another."""
-        for value in walk(values, lambda value: not _summands(value)):
-            if _summands(value):
+        for value in walk(values, lambda value: not _reductions(value)):
+            if _reductions(value):
                 self.held(value)
 
     def typed(self, value: Value, dtype: torch.dtype) -> str:
         if value.op == "number":
             full = f"tl.full((1, 1), {value.args[0]!r}, {TYPES[F64 if dtype == F64 else F32]})"
-            return full if dtype.itemsize > 2 else f"{full}.to({TYPES[dtype]})"
+            return full if dtype.itemsize > 2 else f"e4m3({full})" if dtype == FP8 else f"{full}.to({TYPES[dtype]})"
         if self._dtype(value) == dtype:
             return self.held(value)
         return self.memory.once(dtype, value, lambda: self.let(self._converted(value, dtype)))
 
     def _converted(self, value: Value, dtype: torch.dtype) -> str:
         own = self._dtype(value)
+        if dtype == FP8:
+            return (
+                f"{self.held(value)}.to(tl.float8e4nv, bitcast=True)"
+                if value.op == "byte"
+                else f"e4m3({self.typed(value, F32)})"
+            )
         if dtype == F32 and value.op == "neg":
             return f"{self.typed(value.args[0], F32)} * -1.0"
         if dtype == F32 and value.op in CONVERSIONS and own.itemsize == 2 and not self._is_packed(value):
@@ -76,7 +86,9 @@ class Arithmetic:
             return self.memory.dtype(value.args[0])
         if value.op in CONVERSIONS:
             return CONVERSIONS[value.op]
-        if value.op == "neg" and self._dtype(value.args[0]).is_floating_point:
+        if value.op == "byte":
+            return torch.uint8
+        if value.op == "neg" and self._dtype(value.args[0]) in (*FLOATS, F64):
             return self._dtype(value.args[0])
         wide = functools.partial(any, (self._dtype(arg) == F64 for arg in value.args if isinstance(arg, Value)))
         return F64 if self.memory.once("wide", value, wide) else F32
@@ -94,10 +106,12 @@ class Arithmetic:
         op, args, dtype = value.op, value.args, self._dtype(value)
         if op == "load":
             return self.memory.load(value)
+        if op == "byte":
+            return self.let(f"byte({self.held(args[0])}, {self.memory.index(args[1])})")
         if op == "size":
             return self.let(f"tl.zeros((1, 1), tl.float32) + {self.source.varying(args[0].constant)}")
-        if sums := _summands(value):
-            return self._sum(sums, dtype)
+        if parts := _reductions(value):
+            return self._reduce(parts, dtype)
         if op == "neg":
             op, args = "mul", (args[0], number(-1))
         elif op in CONVERSIONS:
@@ -109,37 +123,42 @@ class Arithmetic:
             text = f"packed({PACKED.index(op)}, {', '.join(texts)})"
         elif op == "mul" and dtype == F32 and value.op != "neg":
             text = f"product({', '.join(texts)})"
+        elif op == "div" and dtype == F32:
+            text = f"tl.div_rn({', '.join(texts)})"
         elif op == "where":
             text = f"tl.where({texts[0]} != 0, {texts[1]}, {texts[2]})"
-        elif op in PACKED:
+        elif op in INFIX:
             text = f" {INFIX[op][0]} ".join(texts)
         else:
             text = f"function({INSTRUCTIONS.index(op)}, {texts[0]}, {texts[-1]})"
         return self.let(text)
 
-    def _sum(self, sums: list[Value], dtype: torch.dtype) -> str:
-        memory = self.memory
-        total = self.let(f"tl.zeros(({memory.tiling.rows}, {memory.tiling.lanes}), {TYPES[dtype]})")
-        for body, lane, *heads in (each.args for each in sums):
+    def _reduce(self, parts: list[Value], dtype: torch.dtype) -> str:
+        memory, adds = self.memory, parts[0].op == "sum"
+        nothing = "0.0" if adds else 'float("-inf")'
+        total = self.let(f"tl.full(({memory.tiling.rows}, {memory.tiling.lanes}), {nothing}, {TYPES[dtype]})")
+        for body, lane, *heads in (part.args for part in parts):
             over = Value("over", lane, *heads)
             for _ in memory.head_chunks(over) if heads else [None]:
                 self._reduce_first([body])
                 for _ in memory.lane_chunks(lane):
                     factors = body.args if body.op == "mul" else [body]  # the order of a sum is free, so FMAs may do
                     term = " * ".join(self.typed(factor, dtype) for factor in factors)
-                    mask = memory.mask(over, rows=False)
-                    self.source.line(f"{total} += {f'tl.where({mask}, {term}, 0.0)' if mask else term}")
-        total = f"tl.sum({total}, 1, keep_dims=True)"
-        return self.let(f"tl.sum({total}, 0, keep_dims=True)" if heads else total)
+                    term = f"tl.where({mask}, {term}, {nothing})" if (mask := memory.mask(over, rows=False)) else term
+                    self.source.line(f"{total} += {term}" if adds else f"{total} = larger({total}, {term})")
+        for axis in (1, 0) if heads else (1,):
+            total = f"tl.sum({total}, {axis}, keep_dims=True)" if adds else f"amax({total}, {axis})"
+        return self.let(total)
 
 
-def _summands(value: Value) -> list[Value]:
-    """If it is a sum over lanes, or adds up several of one kind, those. They cross the threads as one."""
-    if value.op != "add":
+def _reductions(value: Value) -> list[Value]:
+    """If it is a reduction, or joins several of one kind, those. They cross the threads as one."""
+    if value.op not in REDUCTIONS.values():
         return [value] * (value.op in REDUCTIONS)
-    left = _summands(value.args[0])
-    right = left and _summands(value.args[1])
-    return left + right if right and left[0].args[2:] == right[0].args[2:] else []
+    left = _reductions(value.args[0])
+    right = left and _reductions(value.args[1])
+    kinds = {(REDUCTIONS[part.op], part.args[2:]) for part in left + right}
+    return left + right if right and kinds == {(value.op, left[0].args[2:])} else []
 
 
 def launch_for(
@@ -150,6 +169,9 @@ def launch_for(
     `over` names the inputs whose memory results take.
     """
     source = Source()
+    with source.block("if EARLY"):  # it has started before the kernel ahead of it has ended
+        source.line("tl.extra.cuda.gdc_wait()")
+        source.line("tl.extra.cuda.gdc_launch_dependents()")
     turns: dict[Hashable, list[tuple[Job, Tiling]]] = {}
     for job, tiling in zip(jobs, tilings, strict=True):
         turns.setdefault(tuple(identity(var.extent) for var in tiling.outer(job)), []).append((job, tiling))
@@ -176,10 +198,12 @@ def launch_for(
                 block, own = between(slot, sum(slots[:place]), slots[place], len(group) == 1)
                 with block:
                     Arithmetic(Memory(source, job, tiling, tensors, row, own)).write_job(over)
-    text = "\n".join([f"def _{name}({', '.join([*tensors, *source.parameters])}):", *source.lines, ""])
+    text = "\n".join(
+        [f"def _{name}({', '.join([*tensors, *source.parameters])}, EARLY: tl.constexpr):", *source.lines, ""]
+    )
     written = tuple(tensors[tensor] for tensor in dict.fromkeys(s.tensor for job in jobs for s in job.stores))
-    arguments = (*tensors.values(), *source.parameters.values())
-    return Launch(_kernel(f"_{name}", text), programs, tilings[0].warps, arguments, written)
+    arguments = (*tensors.values(), *source.parameters.values(), False)
+    return Launch(_kernel(f"_{name}", text), programs, tilings[0].warps, arguments, written, tilings[0].few)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..sizes import Size, identity, same, surely
 from .source import TYPES, Source
 from .tiling import Tiling
-from .values import BOUNDED, LANE, Index, Job, Part, Store, Value, Var, lanes_of, walk
+from .values import BOUNDED, DIVISIONS, LANE, Index, Job, Part, Store, Value, Var, lanes_of, walk
 
 SPLITS = (2, 4)  # lane strides that are read as one dense run and taken apart in registers
 
@@ -48,7 +48,7 @@ class Memory:
             return self.tensors[access.args[0]].itemsize * spacing(access)
 
         split = min((size(load) for load in self.job.loads if spacing(load) > 1), default=1)
-        return max(16 // max(split, *(size(store.place) for store in self.job.stores)), 1)
+        return max(16 // max(2, split, *(size(store.place) for store in self.job.stores)), 1)
 
     def _rows(self, row: str, slot: str) -> dict[Var, str]:
         let, tiling, job = self.source.let, self.tiling, self.job
@@ -122,13 +122,16 @@ class Memory:
         return f"({self.start[LANE]} * {spacing} + tl.arange(0, {self.tiling.lanes * spacing})[None, :])"
 
     def _term(self, term: Var | Value) -> str:
+        if isinstance(term, Value) and term.op in DIVISIONS:
+            size = self.source.fixed(term.args[1].constant, wide=True)
+            return self.once("term", term, lambda: self._let(f"{term.op}({self.index(term.args[0])}, {size})"))
         if isinstance(term, Value):
             return self._bounded(term)[0] if term.op in BOUNDED else f"{self.load(term)}.to(tl.int64)"
         if term.name == LANE:
             return f"{self._lanes()}.to(tl.int64)"
         return self.rows.get(term) or f"({self.start[term.name]} + {self._column()}).to(tl.int64)"
 
-    def _index(self, index: Index) -> str:
+    def index(self, index: Index) -> str:
         """In 64 bits."""
         terms = []
         for term, factor in index.terms.items():
@@ -140,7 +143,7 @@ class Memory:
         """An index from data, and whether it is in range."""
 
         def make() -> tuple[str, str]:
-            index, size = self._let(self._index(value.args[0])), self.source.varying(value.args[1].constant, wide=True)
+            index, size = self._let(self.index(value.args[0])), self.source.varying(value.args[1].constant, wide=True)
             if value.op == "wrap":
                 index = self._let(f"tl.where({index} < 0, {index} + {size}, {index})")
             valid = self._let(f"({index} >= 0) & ({index} < {size})")
@@ -175,9 +178,9 @@ class Memory:
             if self.vector < self.tiling.lanes:
                 run = f"tl.max_contiguous({run}, [1, {self.vector * spacing}])"
             whole = f"tl.zeros(({self.tiling.rows}, 1), tl.int32)"
-            pointers = f"{tensor} + ({self._index(at.without(*lanes))}) + {whole} + {run}"
+            pointers = f"{tensor} + ({self.index(at.without(*lanes))}) + {whole} + {run}"
         else:
-            pointers = f"{tensor} + ({self._index(at)})"
+            pointers = f"{tensor} + ({self.index(at)})"
         mask = self.mask(place, spacing)
         if mask and place.free - at.free:  # a variable along which the tensor is broadcast
             pointers += f" + ({mask}).to(tl.int32) * 0"
@@ -203,7 +206,7 @@ class Memory:
     def _load(self, load: Value, at: Index, spacing: int) -> str:
         pointers, mask = self._access(load.args[0], at, load, spacing)
         skips = self.tensors[load.args[0]].is_floating_point() and any(part.op == "within" for part in walk([load]))
-        other = 'float("nan")' if skips else "0"
+        other = 'float("nan")' if skips else "0.0" if self.dtype(load.args[0]).is_floating_point else "0"
         return self._let(f"tl.load({pointers}, {mask}, {other})" if mask else f"tl.load({pointers})")
 
     def _split(self, load: Value, at: Index, spacing: int) -> list[str]:

@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from .. import hardware
 from ..op import Op, declare
 from ..plan import Plan
 from ..sizes import Size, dense_strides, hint, same
@@ -17,7 +18,7 @@ from .kernel import launch_for
 from .overwriting import overwritten
 from .text import parse
 from .tiling import tilings
-from .values import BOUNDED, CONVERSIONS, Job, Program, Value, walk
+from .values import BOUNDED, CONVERSIONS, DIVISIONS, FP8, Job, Program, Value, walk
 
 INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 MOST_ROWS = 2**31 - 2**16  # of one job; a tile of the last ones still has 32-bit numbers
@@ -44,6 +45,11 @@ class Rows(Op):
         placed = [tensor.device for tensor in self.tensor_arguments() if tensor.ndim or not tensor.is_cpu]
         return list(dict.fromkeys(placed)) or [torch.device("cpu")]
 
+    def no_kernel(self, device: torch.device) -> str | None:
+        reason = hardware.unsupported(device)
+        uses_fp8 = "e4m3" in self.program or any(tensor.dtype == FP8 for tensor in self.inputs)
+        return reason or (hardware.lacks_fp8(device) if uses_fp8 else None)
+
     def written(self) -> list[Tensor]:
         return self.outputs()
 
@@ -63,8 +69,8 @@ class Rows(Op):
             return "the order of a result must name each of its dimensions once"
         tensors = self.tensors(self.written())
         for name, tensor in tensors.items():
-            if tensor.dtype not in (*CONVERSIONS.values(), *(INTEGERS if name[0] == "x" else ())):
-                return f"the kernels take fp16, bf16, fp32 and fp64, not {tensor.dtype}"
+            if tensor.dtype not in (*CONVERSIONS.values(), *(INTEGERS if name[0] == "x" else [torch.uint8])):
+                return f"the kernels take e4m3, fp16, bf16, fp32 and fp64, not {tensor.dtype}"
         return next(filter(None, (_fault(job, tensors) for job in self.parsed.jobs)), None)
 
     def reference(self) -> list[Tensor]:
@@ -117,7 +123,11 @@ def _fault(job: Job, tensors: dict[str, Tensor]) -> str | None:
         for at, size in zip(index, tensors[name].shape, strict=True):
             if not (bounds := at.bounds()) or hint(bounds[0]) < 0 or hint(bounds[1]) >= hint(size):
                 return f"an index into {name} can leave its shape {list(tensors[name].shape)}"
-    terms = [term for value in walk(job.values) if value.op in BOUNDED for term in value.args[0].terms]
+    for store in job.stores:
+        dtype = tensors[str(store.tensor)].dtype
+        if dtype != FP8 and (store.value.op == "byte") != (dtype == torch.uint8):
+            return "bytes and numbers cannot take each other's place"
+    terms = [term for value in walk(job.values) if value.op in BOUNDED + DIVISIONS for term in value.args[0].terms]
     if any(isinstance(t, Value) and t.op == "load" and tensors[t.args[0]].is_floating_point() for t in terms):
         return "an index must be an integer"
     return None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..formula import FUNCTIONS
-from .values import BOUNDED, CONVERSIONS, LANE, Index, Job, Part, Value, Var, walk
+from .values import BOUNDED, CONVERSIONS, DIVISIONS, LANE, REDUCTIONS, Index, Job, Part, Value, Var, walk
 
 
 def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
@@ -27,7 +27,11 @@ def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
         return functools.reduce(torch.logical_and, masks) if masks else None
 
     def load(tensor: Tensor, index: tuple[Index, ...]) -> Tensor:
-        loaded = tensor[tuple(map(of, index))] if index else tensor.to(device).view((1,) * rank)
+        loaded = (
+            _indexable(tensor)[tuple(map(of, index))].view(tensor.dtype)
+            if index
+            else tensor.to(device).view((1,) * rank)
+        )
         if not tensor.is_floating_point():
             return loaded.long()
         loaded = loaded if tensor.dtype == torch.float64 else loaded.float()
@@ -62,8 +66,17 @@ def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
         if part.op in CONVERSIONS:
             converted = typed(part.args[0], CONVERSIONS[part.op])
             return converted if part.op == "fp64" else converted.float()
-        if part.op == "sum":
-            return torch.broadcast_tensors(*map(of, part.args))[0].sum(list(map(axis, part.args[1:])), keepdim=True)
+        if part.op in DIVISIONS:
+            return (torch.floor_divide if part.op == "quotient" else torch.remainder)(
+                of(part.args[0]), part.args[1].constant
+            )
+        if part.op in REDUCTIONS:
+            terms = torch.broadcast_tensors(*map(of, part.args))[0]
+            return getattr(terms, part.op)(list(map(axis, part.args[1:])), keepdim=True)
+        if part.op == "byte":
+            whole, place = torch.broadcast_tensors(of(part.args[0]), of(part.args[1]))
+            bytes_ = whole.to(CONVERSIONS[part.args[0].op]).flatten().view(torch.uint8).view(*whole.shape, -1)
+            return bytes_.gather(-1, place[..., None])[..., 0]
         return function(part)
 
     if all(var.extent for var in job.rows):
@@ -71,5 +84,11 @@ def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
         for store, (value, *index) in zip(job.stores, writes, strict=True):
             if (mask := valid(store.index)) is not None:
                 value, *index = (part[mask.expand_as(part)] for part in (value, *index))
-            tensors[store.tensor][tuple(index)] = value.to(tensors[store.tensor].dtype)
+            target = tensors[store.tensor]
+            value = value if store.value.op == "byte" else value.to(target.dtype)
+            _indexable(target)[tuple(index)] = _indexable(value)
     of.cache_clear()
+
+
+def _indexable(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

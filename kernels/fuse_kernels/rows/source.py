@@ -8,6 +8,8 @@ import torch
 from ..sizes import Size, identity, plain, same
 
 TYPES = {
+    torch.uint8: "tl.uint8",
+    torch.float8_e4m3fn: "tl.float8e4nv",
     torch.bfloat16: "tl.bfloat16",
     torch.float16: "tl.float16",
     torch.float32: "tl.float32",

@@ -1,9 +1,10 @@
 """The steps that row kernels are written in, beside those of `fuse_kernels.steps`."""
 
+import torch
 import triton
 import triton.language as tl
 
-from ..steps import INTERPRETED
+from ..steps import INTERPRETED, rounded
 
 # sm80 has no other packed bf16 arithmetic than the FMA. The constants are pairs of -0.0, 1.0 and -1.0.
 PACKED_BF16 = tl.constexpr(
@@ -15,14 +16,16 @@ PACKED_BF16 = tl.constexpr(
 )
 PACKED_FP16 = tl.constexpr(("mul.rn.f16x2 $0, $1, $2;", "add.rn.f16x2 $0, $1, $2;", "sub.rn.f16x2 $0, $1, $2;"))
 PACKED = ("mul", "add", "sub")
+# Some releases of torch turn what is too large for fp8 into NaN, and some into the largest value, as the card does.
+SATURATES = tl.constexpr(not torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan().item())
 
 
 @triton.jit
 def packed(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """One of PACKED on 16-bit floats, two at a time. It has the bits of the fp32 operation, rounded."""
-    if INTERPRETED:
+    if INTERPRETED or x.numel * y.numel == 1:
         a, b = x.to(tl.float32), y.to(tl.float32)
-        return (a * b if CODE == 0 else a + b if CODE == 1 else a - b).to(x.dtype)
+        return rounded(a * b if CODE == 0 else a + b if CODE == 1 else a - b, x.dtype).to(x.dtype)
     elif x.dtype == tl.bfloat16:
         return tl.inline_asm_elementwise(PACKED_BF16[CODE], "=r,r,r", [x, y], tl.bfloat16, is_pure=True, pack=2)
     else:
@@ -44,3 +47,45 @@ def scalar(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if tl.core.to_tensor(x).dtype.is_ptr():
         x = tl.load(x)
     return tl.cast(x, DTYPE)
+
+
+@triton.jit
+def e4m3(x: tl.tensor) -> tl.tensor:
+    if not SATURATES:
+        x = tl.where(tl.abs(x) > 464.0, float("nan"), x)
+    return x.to(tl.float8e4nv)
+
+
+@triton.jit
+def byte(x: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """Of the bits of a float, counted from the lowest."""
+    if x.dtype.primitive_bitwidth == 8:
+        return x.to(tl.uint8, bitcast=True)
+    else:
+        bits = x.to(tl.core.get_int_dtype(x.dtype.primitive_bitwidth, False), bitcast=True)
+        return (bits >> (8 * place).to(bits.dtype)).to(tl.uint8)
+
+
+@triton.jit
+def larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def amax(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """NaN if any is, as in PyTorch."""
+    if INTERPRETED:
+        return tl.max(x, AXIS, keep_dims=True) + tl.sum(tl.where(x == x, 0.0, x), AXIS, keep_dims=True)
+    else:
+        return tl.reduce(x, AXIS, larger, keep_dims=True)
+
+
+@triton.jit
+def quotient(x: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Rounded down, where Triton's own is rounded towards zero."""
+    return tl.where(x < 0, x - (size - 1), x) // size
+
+
+@triton.jit
+def remainder(x: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return x - quotient(x, size) * size

@@ -20,6 +20,7 @@ from ..sizes import Size, identity, plain
 from .values import (
     BOUNDED,
     CONVERSIONS,
+    DIVISIONS,
     LANE,
     REDUCTIONS,
     Index,
@@ -181,7 +182,7 @@ class _Reader:
                 return self.index(left) + self.index(right)
             case ast.BinOp(left=left, op=ast.Mult(), right=right):
                 return self.index(right) * self.size(left)
-            case ast.Call(func=ast.Name(id=name), args=[inner, size], keywords=[]) if name in BOUNDED:
+            case ast.Call(func=ast.Name(id=name), args=[inner, size], keywords=[]) if name in BOUNDED + DIVISIONS:
                 return Index.of(Value(name, self.index(inner), Index.of(self.size(size))))
             case ast.Subscript() | ast.Name():
                 return Index.of(self.value(node))
@@ -199,6 +200,9 @@ class _Reader:
                 return Value("load", name, *map(self.index, _items(index)))
             case ast.Call(func=ast.Name(id="size"), args=[size], keywords=[]):
                 return Value("size", Index.of(self.size(size)))
+            case ast.Call(func=ast.Name(id="byte"), args=[inner, place], keywords=[]):
+                if (converted := self.value(inner)).op in CONVERSIONS:
+                    return Value("byte", converted, self.index(place))
             case ast.Call(func=ast.Name(id="where"), args=[_, _, _] as args, keywords=[]):
                 return Value("where", *map(self.value, args))
             case ast.BinOp(left=left, op=op, right=right) if type(op) in BINARY:

@@ -29,6 +29,7 @@ class Tiling:
     flat: bool = False
     chunks: Chunks = "held"
     early_loads: bool = True  # issue every load before any arithmetic, which costs registers
+    few: bool = False  # whether the launch is so small that only its latency counts
 
     def outer(self, job: Job) -> tuple[Var, ...]:
         """The row variables that are constant within a program."""
@@ -60,7 +61,7 @@ def resident(job: Job) -> bool:
 
 def tilings(jobs: Sequence[Job], multiprocessors: int) -> list[Tiling]:
     """For jobs that share a launch, and so a number of warps. The rules come from sweeps on an H200."""
-    few = sum(_programs_at_most(job) for job in jobs) <= 4 * multiprocessors  # then only latency counts
+    few = sum(_programs_at_most(job) for job in jobs) <= 4 * multiprocessors
     warps = _warps(max(jobs, key=lambda job: (bool(job.reductions), _held(job), _programs_at_most(job))), few)
     return [_tiling(job, warps, few) for job in jobs]
 
@@ -69,7 +70,8 @@ def _width(job: Job) -> int:
     """Lanes in a row. Two results of one row, such as a sum and its norm, count once."""
     written: Counter[Hashable] = Counter()
     for store in {store.value: store for store in job.stores}.values():
-        written[store.tensor] += sum(hint(lane.extent) for lane in lanes_of(store.place))
+        if lanes_of(store.value.args[0] if store.value.op == "byte" else store.place):  # not the bytes of a scale
+            written[store.tensor] += sum(hint(lane.extent) for lane in lanes_of(store.place))
     return max(*written.values(), *map(hint, row_extents(job)), 1)
 
 
@@ -117,7 +119,7 @@ def _tiling(job: Job, warps: int, few: bool) -> Tiling:
     if job.across_heads:
         most = max(vectors // power_of_two(width), 1)
         rows = _block([heads], max(most // 2, power_of_two(heads) // 32, 1), max(most, power_of_two(heads) // 32))
-        return Tiling(rows, _block(extents, 32, vectors), warps, False, chunks, few or _held(job) <= 6144)
+        return Tiling(rows, _block(extents, 32, vectors), warps, False, chunks, few or _held(job) <= 6144, few)
     if not job.reductions and len(set(stored_lanes(job))) == 1 and (width > SMALLEST_TILE or not resident(job)):
         chunks, lanes = "spread", _block(extents, 256, SMALLEST_TILE)
         rows = max(vectors, SMALLEST_TILE) // lanes
@@ -140,4 +142,4 @@ def _tiling(job: Job, warps: int, few: bool) -> Tiling:
     fitting = _block([heads], max(rows // 2, 1), rows)
     flat = len(job.rows) > 1 and (2 * fitting < rows or cdiv(heads, fitting) * fitting > 1.25 * heads)
     early = width < 1536 or chunks == "spread" or (few and width <= 16384)
-    return Tiling(rows if flat else fitting, lanes, warps, flat, chunks, early)
+    return Tiling(rows if flat else fitting, lanes, warps, flat, chunks, early, few)

@@ -14,8 +14,11 @@ import torch
 from ..sizes import Size, hint, identity, plain
 
 LANE, HEAD = "j", "h"
-CONVERSIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
-REDUCTIONS = ("sum",)  # of (value, variable, ...): over a lane variable, and perhaps the last row variable too
+FP8 = torch.float8_e4m3fn
+CONVERSIONS = {"e4m3": FP8, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+# Of (value, variable, ...): over a lane variable and perhaps the head too. Each has the function that joins two.
+REDUCTIONS = {"sum": "add", "amax": "max"}
+DIVISIONS = ("quotient", "remainder")  # of (index, size), as `//` and `%`
 BOUNDED = ("wrap", "within")  # of (index, size): an index from data. `wrap` is PyTorch's; `within` skips bad ones.
 
 
@@ -77,15 +80,16 @@ class Index(_Keyed):
         """The least and the greatest value, or None if data could make it anything."""
         low = high = self.constant
         for term, factor in self.terms.items():
-            if isinstance(term, Value) and term.op not in BOUNDED:
+            if (greatest := _greatest(term)) is None:
                 return None
-            reach = factor * ((term.extent if isinstance(term, Var) else term.args[1].constant) - 1)
+            reach = factor * greatest
             low, high = (low, high + reach) if hint(factor) > 0 else (low + reach, high)
         return low, high
 
 
 class Value(_Keyed):
-    """A `number`, a `size`, a `load` of (tensor, index, ...), a conversion, a reduction, a `where` or a function."""
+    """A `number`, a `size`, a `load` of (tensor, index, ...), a conversion, a reduction, a `where`, a function, or a
+    `byte` of (conversion, index), which is one byte of that float's bits."""
 
     def __init__(self, op: str, *args: Any) -> None:
         self.op, self.args, self.key = op, args, (op, repr(args) if op == "number" else args)
@@ -94,6 +98,16 @@ class Value(_Keyed):
 
 
 Part: TypeAlias = Var | Index | Value
+
+
+def _greatest(term: Var | Value) -> Size | None:
+    """Of a term that is never negative."""
+    if isinstance(term, Var):
+        return term.extent - 1
+    if term.op in BOUNDED or term.op == "remainder":
+        return term.args[1].constant - 1
+    bounds = term.args[0].bounds() if term.op == "quotient" else None
+    return bounds[1] // term.args[1].constant if bounds and hint(bounds[0]) >= 0 else None
 
 
 def number(value: float) -> Value:
