@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.models import BF16, Workload, randn
-from benchmarks.subgraphs import F32, half_split, rms, work
+from benchmarks.subgraphs import F32, half_split, indexer, rms, work
 
 
 def neighbours(x, cos, sin):
@@ -94,6 +94,30 @@ def swiglu_halves(rows, width, full):
     return work(fn, 4 * randn(rows if full else min(rows, 6), 2 * width))
 
 
+def paged_store(tokens, pages, full):
+    """`indexer_k_store` with other numbers of tokens and pages."""
+    *args, cache, slots = (made := indexer(tokens, True, full)).args
+    if full:
+        cache, slots = cache.new_zeros(pages, cache.shape[1]), torch.randperm(pages * 64)[:tokens]
+    return work(made.fn, *args, cache, slots, moved=made.floor_bytes)
+
+
+def two_tensor_store(tokens, full):
+    """An RMSNorm, halves and a scale that is a power of two."""
+
+    def fn(projected, weight, table, positions, keys, scales, slots):
+        k, (cos, sin) = weight * rms(projected[:, :128]).to(BF16), table[positions].tile(1, 1, 2).unbind(1)
+        k = torch.cat([half_split(k[:, :64], cos, sin), k[:, 64:]], -1).float()
+        scale = (k.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
+        keys[slots], scales[slots] = (k / scale).to(torch.float8_e4m3fn).view(torch.uint8), scale
+        return keys
+
+    tokens, size = (tokens, 2**19) if full else (min(tokens, 6), 64)
+    caches = (torch.zeros(size, 128, dtype=torch.uint8), torch.zeros(size, 1))
+    given = (randn(tokens, 192), randn(128), randn(size // 8, 2, 32), torch.randperm(size // 8)[:tokens])
+    return work(fn, *given, *caches, torch.randperm(size)[:tokens], moved=tokens * (256 + 128 + 16 + 132))
+
+
 ROW_SHAPES: dict[str, Callable[[bool], Workload]] = {}
 for _case in [
     *(("halves", tokens, 32, 8, 128, 128, normed) for tokens in (1, 64, 4096) for normed in (False, True)),
@@ -114,6 +138,8 @@ for _build, _cases in {
     add_layer_norm: [(32768, 320), (8192, 640), (2048, 1280), (197, 768)],
     gate_add: [(1, 512, 3072), (2, 4096, 1536), (4, 1024, 1152)],
     swiglu_halves: [(4, 2048), (8192, 2048)],
+    paged_store: [(1, 8192), (16, 81920), (512, 8192), (8192, 8192), (65536, 81920)],
+    two_tensor_store: [(16,), (65536,)],
 }.items():
     ROW_SHAPES |= {f"{_build.__name__}_{'x'.join(map(str, case))}": partial(_build, *case) for case in _cases}
 for _case in [(1, 4096, 3072, False, BF16), (1, 512, 3072, True, BF16), (2, 1024, 1152, True, BF16)] + [

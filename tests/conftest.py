@@ -55,6 +55,19 @@ def kernel_device(kernels):
         yield kernels
 
 
+@pytest.fixture
+def calls(kernel_device, monkeypatch):
+    """The calls of the row op. Its kernels run, in the interpreter if there is no GPU."""
+    from fuse_kernels import hardware
+    from tests.support.rows import both_ways
+
+    if kernel_device == "cpu":
+        monkeypatch.setattr(hardware, "unsupported", lambda _: None)
+        monkeypatch.setattr(hardware, "multiprocessors", lambda _: 132)
+    with both_ways() as calls:
+        yield calls
+
+
 @pytest.fixture(scope="session")
 def pretending():
     """Calls a function in a helper process, where torch believes in a card and Triton does not interpret."""

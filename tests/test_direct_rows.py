@@ -11,22 +11,11 @@ from fuse_kernels import (
     SwiGLU7,
     fused_inplace_qknorm_rope,
     gated_rms_norm,
-    hardware,
     residual_gate_add,
     zero_centered_rms_norm,
 )
 from tests.support.rotary import BF16, F16, F32
-from tests.support.rows import assert_same, both_ways
-
-
-@pytest.fixture
-def calls(kernel_device, monkeypatch):
-    """The calls of the row op. Its kernels run, in the interpreter if there is no GPU."""
-    if kernel_device == "cpu":
-        monkeypatch.setattr(hardware, "unsupported", lambda _: None)
-        monkeypatch.setattr(hardware, "multiprocessors", lambda _: 132)
-    with both_ways() as calls:
-        yield calls
+from tests.support.rows import assert_same
 
 
 def rope_arguments(width=32, turned=32, dtype=BF16, positions=torch.int64, tokens=5):

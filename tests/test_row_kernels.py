@@ -130,3 +130,19 @@ def test_more_than_2_to_the_31_elements():
     assert got.numel() > 2**31
     for part in got.split(1024):
         torch.testing.assert_close(part, want, rtol=3e-2, atol=3e-2)
+
+
+@pytest.mark.gpu
+def test_a_row_is_divided_with_eagers_bits():
+    """The divisors have random bits, so they cover every exponent."""
+    special = torch.tensor([0.0, -0.0, 1e-45, 1e-39, 3e38, torch.inf, -torch.inf, torch.nan], device="cuda")
+    y = torch.randint(-(2**31), 2**31, (4096, 1), device="cuda").int().view(torch.float32)
+    y[:8, 0] = special
+    x = y * torch.randn(4096, 512, device="cuda")
+    x[:8], x[:, :8] = torch.randn(512, device="cuda"), special
+    program = "y0 = empty(fp32, [4096, 512], [0, 1])\nfor h in rows(4096):\n    y0[h, j512] = x0[h, j512] / x1[h, 0]"
+    (got,), want = Rows("divide", [x, y], program, [])(), x / y
+    tiny = (want.abs() < 2.0**-100) & (want != 0) | (x.abs() < 2.0**-100) & (x != 0)
+    torch.testing.assert_close(got[~tiny], want[~tiny], rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(got, want, rtol=1e-6, atol=1e-37, equal_nan=True)
+    assert torch.equal(got.signbit()[want == 0], want.signbit()[want == 0])

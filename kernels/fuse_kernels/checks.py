@@ -1,5 +1,6 @@
 """Checks of a direct function's arguments. Each error names the argument."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -33,6 +34,16 @@ def tensor(
         or any(not isinstance(want, str) and got != want for got, want in zip(given.shape, shape, strict=True))
     ):
         raise ArgumentError(f"{name} must have the shape [{', '.join(map(str, shape))}], not {list(given.shape)}")
+
+
+def eps(given: Any) -> None:
+    """Not while compiling, where it may be symbolic."""
+    if not torch.compiler.is_compiling():
+        require(0 <= float(given) < math.inf, f"eps must be finite and not negative, not {given!r}")
+
+
+def is_expanded(given: Tensor) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(given.shape, given.stride(), strict=True))
 
 
 def wants_gradient(*tensors: Tensor) -> bool:

@@ -1,13 +1,17 @@
 """Direct functions for the keys of a sparse-attention indexer: LayerNorm, RoPE, and an fp8 store into pages."""
 
+import functools
 import operator
 
 import torch
 from torch import Tensor
 
 from . import checks
+from .op import composite
 from .rotary import POSITIONS, lane_runs, rotated, turned_width
+from .rows.op import Rows, RowsInPlace
 from .rows.text import DTYPE_NAMES
+from .sizes import Size
 
 LARGEST_FP8, SMALLEST_MAXIMUM, SCALE_BYTES = 448.0, 1e-4, 4
 
@@ -19,8 +23,8 @@ def fused_k_indexer_norm_rope(
 
     A position outside the table makes those channels of its token NaN.
     """
-    inputs, sizes, form = _checked(k_input, weight, bias, eps, cos_sin_cache, positions)
-    return torch.ops.fuse_pass.rows("indexer_k", inputs, _program(*form, None), sizes)[0]
+    inputs = _checked(k_input, weight, bias, eps, cos_sin_cache, positions)
+    return _keys(inputs, float(eps))
 
 
 def fused_k_indexer_norm_rope_store(
@@ -39,31 +43,51 @@ def fused_k_indexer_norm_rope_store(
     A row of `cache` is a page: the key bytes of its `page_size` slots, then their fp32 scales. A slot that is
     negative or past the end is skipped.
     """
-    inputs, sizes, form = _checked(k_input, weight, bias, eps, cos_sin_cache, positions)
-    page_size = operator.index(page_size)
+    inputs = _checked(k_input, weight, bias, eps, cos_sin_cache, positions)
+    page_size, width = operator.index(page_size), operator.index(k_input.shape[1])
     checks.require(page_size > 0 and not page_size & (page_size - 1), "page_size must be a power of two")
-    checks.tensor("cache", cache, k_input, ("pages", (form[0] + SCALE_BYTES) * page_size), [torch.uint8])
+    checks.tensor("cache", cache, k_input, ("pages", (width + SCALE_BYTES) * page_size), [torch.uint8])
+    checks.require(not checks.is_expanded(cache), "cache must not share elements among its own")
     checks.tensor("out_cache_loc", out_cache_loc, k_input, k_input.shape[:1], POSITIONS)
-    if cache.shape[0] > 0:
-        sizes[1] = cache.shape[0] * page_size
-        torch.ops.fuse_pass.rows_("indexer_k", [*inputs, out_cache_loc], _program(*form, page_size), sizes, [cache])
+    _store(cache, [*inputs, out_cache_loc], float(eps), page_size)
 
 
 def _checked(
     k_input: Tensor, weight: Tensor, bias: Tensor, eps: float, cos_sin_cache: Tensor, positions: Tensor
-) -> tuple[list[Tensor], list[int], tuple[int, int, float, str]]:
-    """The inputs and sizes of a program, and what its text depends on."""
+) -> list[Tensor]:
+    """The inputs of a program."""
     checks.tensor("k_input", k_input, k_input, ("tokens", "width"))
     checks.tensor("weight", weight, k_input, k_input.shape[1:], [torch.float32])
     checks.tensor("bias", bias, k_input, k_input.shape[1:], [torch.float32])
-    turned = turned_width(k_input, cos_sin_cache, positions)
+    checks.eps(eps)
+    turned_width(k_input, cos_sin_cache, positions)
     checks.require(not checks.wants_gradient(k_input), "k_input cannot need a gradient; use torch.no_grad()")
-    inputs = [given.detach() for given in (weight, bias, cos_sin_cache, positions, k_input)]
-    form = (operator.index(k_input.shape[1]), turned, float(eps), DTYPE_NAMES[k_input.dtype])
-    return inputs, [k_input.shape[0], 0, 0, cos_sin_cache.shape[0]], form
+    return [given.detach() for given in (weight, bias, cos_sin_cache, positions, k_input)]
 
 
-def _program(width: int, turned: int, eps: float, dtype: str, page_size: int | None) -> str:
+@composite("k_indexer", "(Tensor[] inputs, float eps) -> Tensor")
+def _keys(inputs: list[Tensor], eps: float) -> Tensor:
+    return Rows("indexer_k", inputs, _program(*_form(inputs), eps, None), _sizes(inputs, 0))()[0]
+
+
+@composite("k_indexer_store_", "(Tensor(a!) cache, Tensor[] inputs, float eps, int page_size) -> ()")
+def _store(cache: Tensor, inputs: list[Tensor], eps: float, page_size: int) -> None:
+    operator.index(cache.storage_offset())  # fixes it: Inductor takes the symbolic offset of a written view for 0
+    if cache.shape[0] > 0:
+        program, sizes = _program(*_form(inputs), eps, page_size), _sizes(inputs, cache.shape[0] * page_size)
+        RowsInPlace("indexer_k", inputs, program, sizes, [cache])()
+
+
+def _form(inputs: list[Tensor]) -> tuple[int, int, str]:
+    return operator.index(inputs[4].shape[1]), operator.index(inputs[2].shape[1]), DTYPE_NAMES[inputs[4].dtype]
+
+
+def _sizes(inputs: list[Tensor], slots: Size) -> list[Size]:
+    return [inputs[4].shape[0], slots, 0, inputs[2].shape[0]]
+
+
+@functools.lru_cache(maxsize=256)
+def _program(width: int, turned: int, dtype: str, eps: float, page_size: int | None) -> str:
     runs = lane_runs(width, turned, halves=False)
     values = rotated([f"((x4[i, {at}] - mean) * r * x0[{at}] + x1[{at}])" for at, _ in runs], turned)
     total = " + ".join(f"sum(x4[i, {at}], {over})" for at, over in runs)

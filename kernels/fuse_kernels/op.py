@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -123,6 +124,18 @@ def declare(name: str, kind: Declared) -> Declared:
     kind.overload = getattr(torch.ops.fuse_pass, name).default
     OPS[name] = kind
     return kind
+
+
+def composite(name: str, schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """For a function that Dynamo cannot trace. Dynamo sees an op, and the next stage of tracing sees the body."""
+
+    def wrap(body: Callable[..., Any]) -> Callable[..., Any]:
+        torch.library.define(f"fuse_pass::{name}", schema)
+        torch.library.impl(f"fuse_pass::{name}", "CompositeImplicitAutograd", body)
+        op = getattr(torch.ops.fuse_pass, name)
+        return lambda *args: (op if torch.compiler.is_compiling() else body)(*args)
+
+    return wrap
 
 
 def _schema_argument(parameter: inspect.Parameter, mutated: bool) -> str:

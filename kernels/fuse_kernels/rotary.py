@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import checks
+from .op import composite
 from .rows.op import Rows, RowsInPlace
 from .rows.text import DTYPE_NAMES
 from .rows.tiling import WIDEST_RESIDENT
@@ -37,6 +38,7 @@ def fused_inplace_qknorm_rope(
     checks.tensor("k", k, q, (tokens, "heads", width), [q.dtype])
     checks.tensor("q_weight", q_weight, q, (width,), [q.dtype])
     checks.tensor("k_weight", k_weight, q, (width,), [q.dtype])
+    checks.eps(eps)
     width = operator.index(width)  # fixed, also under dynamic shapes
     turned = turned_width(q, cos_sin_cache, positions)
     checks.require(head_dim in (0, width), f"head_dim is {head_dim}, but q's heads are {width} wide")
@@ -45,8 +47,7 @@ def fused_inplace_qknorm_rope(
     if not torch.compiler.is_compiling():
         checks.require(not _overlap(q, k), "q and k must not share elements, with each other or among their own")
     inputs = [given.detach() for given in (q_weight, k_weight, cos_sin_cache, positions)]
-    run = torch.ops.fuse_pass.qk_norm_rope_ if torch.compiler.is_compiling() else _run
-    run(q, k, inputs, width, turned, bool(is_neox), float(eps))
+    _run(q, k, inputs, width, turned, bool(is_neox), float(eps))
 
 
 def turned_width(x: Tensor, cos_sin_cache: Tensor, positions: Tensor) -> int:
@@ -60,6 +61,10 @@ def turned_width(x: Tensor, cos_sin_cache: Tensor, positions: Tensor) -> int:
     return turned
 
 
+_SCHEMA = "(Tensor(a!) q, Tensor(b!) k, Tensor[] inputs, int width, int turned, bool halves, float eps) -> ()"
+
+
+@composite("qk_norm_rope_", _SCHEMA)
 def _run(q: Tensor, k: Tensor, inputs: list[Tensor], width: int, turned: int, halves: bool, eps: float) -> None:
     """Inductor takes the symbolic offset of a view that an op writes to for 0, so such views are assigned to."""
     in_place = all(isinstance(plain(x.storage_offset()), int) for x in (q, k))
@@ -72,12 +77,6 @@ def _run(q: Tensor, k: Tensor, inputs: list[Tensor], width: int, turned: int, ha
     news = [f"y{place} = empty({DTYPE_NAMES[q.dtype]}, [n2, n{place}, {width}], [0, 1, 2])" for place in (0, 1)]
     for x, new in zip((q, k), Rows("qk_norm_rope", [*inputs, q, k], "\n".join(news + jobs), sizes)(), strict=True):
         x.copy_(new)
-
-
-# Dynamo cannot ask a tensor for its offset. It sees this op, and the next stage of tracing sees its body.
-_SCHEMA = "(Tensor(a!) q, Tensor(b!) k, Tensor[] inputs, int width, int turned, bool halves, float eps) -> ()"
-torch.library.define("fuse_pass::qk_norm_rope_", _SCHEMA)
-torch.library.impl("fuse_pass::qk_norm_rope_", "CompositeImplicitAutograd", _run)
 
 
 def lane_runs(width: int, turned: int, halves: bool) -> list[tuple[str, str]]:
@@ -105,5 +104,5 @@ def _norm_rope(place: int, source: str, width: int, turned: int, halves: bool, e
 
 def _overlap(q: Tensor, k: Tensor) -> bool:
     """The cases that strides alone show: an expanded tensor, or the same first element."""
-    expanded = any(stride == 0 and size > 1 for t in (q, k) for size, stride in zip(t.shape, t.stride(), strict=True))
+    expanded = checks.is_expanded(q) or checks.is_expanded(k)
     return bool(q.numel() and k.numel()) and (expanded or (not q.is_meta and q.data_ptr() == k.data_ptr()))

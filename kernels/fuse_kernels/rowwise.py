@@ -39,7 +39,7 @@ def residual_gate_add(residual: Tensor, update: Tensor, gate: Tensor) -> Tensor:
 
 def zero_centered_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """`rms(x) * (1 + weight)` over the last axis, in fp32 and rounded once."""
-    _check_norm(x, weight)
+    _check_norm(x, weight, eps)
     if not _runs_kernel(x, weight):
         return (_unit(x, eps) * (1 + weight.float())).to(x.dtype)
     return _run("rms_norm", f"{_unit_formula(x, eps)} * (1 + {{1}})", [x, weight], x.dtype)
@@ -47,7 +47,7 @@ def zero_centered_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     """`weight * rms(x) * silu(gate)` over the last axis, rounded to `x`'s dtype after the norm and each product."""
-    _check_norm(x, weight)
+    _check_norm(x, weight, eps)
     checks.tensor("gate", gate, x, x.shape, [*FLOATS, torch.float64])
     if not _runs_kernel(x, weight, gate):
         weighted = (weight.float() * _unit(x, eps).to(x.dtype).float()).to(x.dtype)
@@ -80,7 +80,8 @@ class SwiGLU7(nn.Module):
         return _run("swiglu", f"{gate} * sigmoid({float(alpha)!r} * {gate}) * ({linear} + 1)", [x], dtype, ways=2)
 
 
-def _check_norm(x: Tensor, weight: Tensor) -> None:
+def _check_norm(x: Tensor, weight: Tensor, eps: float) -> None:
+    checks.eps(eps)
     checks.tensor("x", x, x)
     checks.require(x.ndim > 0, "x needs at least one axis")
     checks.tensor("weight", weight, x, x.shape[-1:], [*FLOATS, torch.float64])

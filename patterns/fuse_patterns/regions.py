@@ -98,7 +98,7 @@ def branches_after(start: Collection[Node], stop: Collection[Node], passes: Call
         following = [reader for reader in readers(node) if reader not in group]
         if not can_be_result(node) or (is_free(node) and not escapes(node) and not is_widening(node)):
             return True
-        return all(map(is_fusible, following)) and (
+        return all(is_fusible(reader) and not is_bytes(reader) for reader in following) and (
             is_free(node) or (node not in start and group.isdisjoint(node.users))
         )
 
@@ -131,7 +131,7 @@ def writes_of(end: Node) -> Iterator[tuple[Write, set[Node]]]:
     for user in users(end):
         if (write := write_at(user)) and write.written is end:
             yield write, set()
-        elif _passes_on(user) and len(users(user)) == 1 and data_inputs(user) == [end]:
+        elif _passes_on(user) and len(users(user)) == 1 and (data_inputs(user) == [end] or is_bytes(user)):
             yield from ((write, way | {user}) for write, way in writes_of(user))
 
 

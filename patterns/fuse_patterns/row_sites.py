@@ -91,7 +91,8 @@ def traced(
     It reaches back from the `cores` as far as nothing else needs a node, but not into `stop`.
     """
     ways: dict[Write, set[Node]] = {write: set() for write in writes}
-    ways.update(found for end in ends for found in writes_of(end))
+    for write, way in (found for end in ends for found in writes_of(end)):
+        ways.setdefault(write, set()).update(way)
     writes = chained(list(ways), Tracer({node for way in ways.values() for node in way}))
     replaced = {node for write in writes for node in write.nodes}
     on_the_way = [node for write, way in ways.items() if write.node in replaced for node in way]

@@ -30,6 +30,7 @@ class Write:
     base: Node
     result: Node
     nodes: frozenset[Node]
+    state: Node  # `base` as `node` sees it, after any earlier writes of the same op
 
     @property
     def shape(self) -> tuple[Size, ...]:
@@ -58,7 +59,7 @@ class Write:
             index = (*index[:dim], tracer.position(given["index"], index, value(view).shape[dim]), *index[dim + 1 :])
         else:
             index = window(self.node, index, tracer.ranges)
-        return Store(self.result, _in_memory(view, index, PagedRanges(self.nodes), place)[1], stored)
+        return Store(self.result, _in_memory(view, index, PagedRanges(self.nodes), place, self.state)[1], stored)
 
 
 def _is_retyped(node: Node) -> bool:
@@ -66,8 +67,8 @@ def _is_retyped(node: Node) -> bool:
     return node.target is aten.view.dtype and value(source(node)).itemsize == 1 and value(node).ndim > 0
 
 
-def _in_memory(node: Node, index: At, ranges: Ranges, byte: Index) -> Origin:
-    while is_window(node) or _is_retyped(node):
+def _in_memory(node: Node, index: At, ranges: Ranges, byte: Index, until: Node | None = None) -> Origin:
+    while node is not until and (is_window(node) or _is_retyped(node)):
         if _is_retyped(node):
             node, index, byte = source(node), (*index[:-1], index[-1] * value(node).itemsize + byte), Index()
         else:
@@ -119,9 +120,9 @@ def write_at(node: Node) -> Write | None:
             base, result = outer, following[0]
             nodes.add(result)
         else:
-            return None
+            break
     fits = value(base).dtype in (*CONVERSION_TO, torch.uint8) and all(t.device == value(base).device for t in tensors)
-    return Write(node, written, base, result, frozenset(nodes)) if fits else None
+    return Write(node, written, base, result, frozenset(nodes), base) if fits else None
 
 
 def chained(writes: Sequence[Write], tracer: Tracer) -> list[Write]:
@@ -132,7 +133,7 @@ def chained(writes: Sequence[Write], tracer: Tracer) -> list[Write]:
         between = _views_of(write.base)
         unread = all(user in between or user in write.nodes for node in (write.base, *between) for user in users(node))
         if not earlier:
-            kept.append(write)
+            kept += [write] * (not is_view(write.base))  # Inductor would copy the tensor that it is a view of
         elif unread and all(_apart(other, write, tracer) for other in earlier):
             kept = [replace(other, result=write.result) if other in earlier else other for other in kept]
             kept.append(replace(write, base=earlier[0].base, nodes=write.nodes | between))

@@ -43,8 +43,8 @@ def can_follow(node: Node) -> bool:
         return False
     if node.target is operator.getitem and not is_move(node):
         whole_op = source(node).target
-        return (
-            bool(whole_op in NORMS and node.args[1] == 0)
+        return bool(
+            (whole_op in NORMS and node.args[1] == 0)
             or whole_op is aten.var_mean.correction
             or (whole_op is aten.max.dim and node.args[1] == 0 and can_follow(source(node)))
         )
@@ -86,7 +86,7 @@ def is_bytes(node: Node) -> bool:
     if node.target is aten.view.dtype:
         return value(source(node)).dtype in CONVERSION_TO and value(node).ndim > 0
     moved = [node.args[1]] if node.target is aten.copy.default else node.all_input_nodes
-    moved = [given for given in moved if is_tensor(given)]  # type: ignore[assignment]
+    moved = [given for given in moved if is_tensor(given)]
     return node.target in MOVES and all(map(is_bytes, moved))  # type: ignore[arg-type]
 
 
@@ -194,8 +194,9 @@ class Tracer:
         return converted(self.at(node, index, part), value(node).dtype, dtype)
 
     def _arithmetic(self, step: Any, node: Node, index: At) -> Value:
-        if isinstance(step, Call) and step.function == "div" and is_number(step.args[1]) and value(node).is_cuda:
-            step = call("mul", step.args[0], 1 / step.args[1]) if step.args[1] else step  # as eager does there
+        divisor = step.args[1] if isinstance(step, Call) and step.function == "div" else None
+        if isinstance(divisor, int | float) and divisor and value(node).is_cuda:
+            step = call("mul", step.args[0], 1 / divisor)  # as eager does there
         if isinstance(step, Call):
             return Value(step.function, *(self._arithmetic(arg, node, index) for arg in step.args))
         if not isinstance(step, Node):

@@ -16,14 +16,14 @@ from ..sizes import Size, identity
 from ..steps import function, rounded
 from .memory import Memory
 from .source import TYPES, Source
-from .steps import PACKED, amax, byte, e4m3, larger, packed, product, quotient, remainder, scalar
+from .steps import PACKED, amax, byte, divided, e4m3, larger, packed, product, quotient, remainder, scalar
 from .tiling import Tiling
 from .values import CONVERSIONS, FP8, REDUCTIONS, Job, Value, lanes_of, number, walk
 
 F32, F64 = torch.float32, torch.float64
 STEPS = {
     step.__name__: step
-    for step in (amax, byte, e4m3, function, larger, packed, product, quotient, remainder, rounded, scalar)
+    for step in (amax, byte, divided, e4m3, function, larger, packed, product, quotient, remainder, rounded, scalar)
 }
 
 
@@ -65,12 +65,12 @@ class Arithmetic:
 
     def _converted(self, value: Value, dtype: torch.dtype) -> str:
         own = self._dtype(value)
+        if dtype == FP8 and value.op == "byte":
+            return f"{self.held(value)}.to(tl.float8e4nv, bitcast=True)"
+        if dtype == FP8 and (unclamped := _saturated(value)):  # as the card's own conversion does
+            return f"{self.typed(unclamped, F32)}.to(tl.float8e4nv)"
         if dtype == FP8:
-            return (
-                f"{self.held(value)}.to(tl.float8e4nv, bitcast=True)"
-                if value.op == "byte"
-                else f"e4m3({self.typed(value, F32)})"
-            )
+            return f"e4m3({self.typed(value, F32)})"
         if dtype == F32 and value.op == "neg":
             return f"{self.typed(value.args[0], F32)} * -1.0"
         if dtype == F32 and value.op in CONVERSIONS and own.itemsize == 2 and not self._is_packed(value):
@@ -114,6 +114,8 @@ class Arithmetic:
             return self._reduce(parts, dtype)
         if op == "neg":
             op, args = "mul", (args[0], number(-1))
+        elif op == "div" and _is_power_of_two(args[1]):
+            op, args = "mul", (args[0], number(1 / args[1].args[0]))
         elif op in CONVERSIONS:
             if not self._is_packed(value):
                 return self.typed(args[0], dtype)
@@ -124,7 +126,8 @@ class Arithmetic:
         elif op == "mul" and dtype == F32 and value.op != "neg":
             text = f"product({', '.join(texts)})"
         elif op == "div" and dtype == F32:
-            text = f"tl.div_rn({', '.join(texts)})"
+            shared = lanes_of(args[0]) and not lanes_of(args[1])
+            text = f"{'divided' if shared else 'tl.div_rn'}({', '.join(texts)})"
         elif op == "where":
             text = f"tl.where({texts[0]} != 0, {texts[1]}, {texts[2]})"
         elif op in INFIX:
@@ -149,6 +152,20 @@ class Arithmetic:
         for axis in (1, 0) if heads else (1,):
             total = f"tl.sum({total}, {axis}, keep_dims=True)" if adds else f"amax({total}, {axis})"
         return self.let(total)
+
+
+def _is_power_of_two(value: Value) -> bool:
+    return value.op == "number" and 2**-64 < value.args[0] < 2**64 and math.frexp(value.args[0])[0] == 0.5
+
+
+def _saturated(value: Value) -> Value | None:
+    """What it clamps to the range of fp8, if that is all it does."""
+    limits = {"min": number(torch.finfo(FP8).max), "max": number(torch.finfo(FP8).min)}
+    while value.op in limits and value.args[1] == limits.pop(value.op):
+        value = value.args[0]
+        if not limits:
+            return value
+    return None
 
 
 def _reductions(value: Value) -> list[Value]:

@@ -17,7 +17,14 @@ SPLITS = (2, 4)  # lane strides that are read as one dense run and taken apart i
 
 
 def address(tensor: Tensor, index: Sequence[Index]) -> Index:
-    return sum((at * stride for at, stride in zip(index, tensor.stride(), strict=True)), Index())
+    """A quotient and its remainder that only undo a reshape are joined again."""
+    total = sum((at * stride for at, stride in zip(index, tensor.stride(), strict=True)), Index())
+    for term in list(total.terms):
+        if isinstance(term, Value) and term.op == "remainder" and term in total.terms:
+            quotient, factor = Value("quotient", *term.args), total.terms[term]
+            if quotient in total.terms and same(total.terms[quotient], factor * term.args[1].constant):
+                total = total.without(term, quotient) + term.args[0] * factor
+    return total
 
 
 def lane_stride(at: Index) -> Size:
@@ -118,8 +125,11 @@ class Memory:
 
     # Indices and masks
 
-    def _lanes(self, spacing: int = 1) -> str:
-        return f"({self.start[LANE]} * {spacing} + tl.arange(0, {self.tiling.lanes * spacing})[None, :])"
+    def _lanes(self, spacing: int = 1, in_vectors: bool = False) -> str:
+        lanes = f"tl.arange(0, {self.tiling.lanes * spacing})"
+        if in_vectors and self.vector < self.tiling.lanes:  # a hint on the sum would be folded away with a start of 0
+            lanes = f"tl.max_contiguous({lanes}, {self.vector * spacing})"
+        return f"({self.start[LANE]} * {spacing} + {lanes}[None, :])"
 
     def _term(self, term: Var | Value) -> str:
         if isinstance(term, Value) and term.op in DIVISIONS:
@@ -174,9 +184,7 @@ class Memory:
         """Pointers and mask. With `spacing`, they cover the elements between the lanes too."""
         lanes, stride = lanes_of(at), lane_stride(at)
         if identity(stride) == spacing and not lanes_of(at.without(*lanes)):
-            run = self._lanes(spacing)
-            if self.vector < self.tiling.lanes:
-                run = f"tl.max_contiguous({run}, [1, {self.vector * spacing}])"
+            run = self._lanes(spacing, in_vectors=True)
             whole = f"tl.zeros(({self.tiling.rows}, 1), tl.int32)"
             pointers = f"{tensor} + ({self.index(at.without(*lanes))}) + {whole} + {run}"
         else:

@@ -75,8 +75,8 @@ def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
             return getattr(terms, part.op)(list(map(axis, part.args[1:])), keepdim=True)
         if part.op == "byte":
             whole, place = torch.broadcast_tensors(of(part.args[0]), of(part.args[1]))
-            bytes_ = whole.to(CONVERSIONS[part.args[0].op]).flatten().view(torch.uint8).view(*whole.shape, -1)
-            return bytes_.gather(-1, place[..., None])[..., 0]
+            floats = whole.new_empty(*whole.shape, 1, dtype=CONVERSIONS[part.args[0].op]).copy_(whole[..., None])
+            return floats.view(torch.uint8).gather(-1, place[..., None])[..., 0]
         return function(part)
 
     if all(var.extent for var in job.rows):

@@ -16,6 +16,11 @@ PACKED_BF16 = tl.constexpr(
 )
 PACKED_FP16 = tl.constexpr(("mul.rn.f16x2 $0, $1, $2;", "add.rn.f16x2 $0, $1, $2;", "sub.rn.f16x2 $0, $1, $2;"))
 PACKED = ("mul", "add", "sub")
+# Of x, -y and 1/y. Where the correction gives zero or NaN, the plain product has the right sign or infinity.
+CORRECTED = tl.constexpr(
+    "{ .reg .f32 q, e; .reg .pred p; mul.rn.f32 q, $1, $3; fma.rn.f32 e, q, $2, $1; fma.rn.f32 e, e, $3, q; "
+    "setp.ne.f32 p, e, 0f00000000; selp.f32 $0, e, q, p; }"
+)
 # Some releases of torch turn what is too large for fp8 into NaN, and some into the largest value, as the card does.
 SATURATES = tl.constexpr(not torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan().item())
 
@@ -39,6 +44,21 @@ def product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
         return x * y
     else:
         return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def divided(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """By one divisor a row, at half the cost of `div_rn`, and with its bits unless `x` or the result is near 2^-100.
+
+    A product with the correctly rounded reciprocal needs one correction by its exact remainder.
+    """
+    if INTERPRETED:  # its FMA rounds twice
+        return x / y
+    else:
+        factor = tl.where(tl.abs(y) < 2.0**-64, 2.0**64, tl.where(tl.abs(y) > 2.0**64, 2.0**-8, 1.0))
+        x, y = x * factor, y * factor  # so that the reciprocal is a normal number
+        operands = [x, y * -1.0, tl.div_rn(1.0, y)]
+        return tl.inline_asm_elementwise(CORRECTED, "=f,f,f,f", operands, tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
