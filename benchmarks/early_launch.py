@@ -2,10 +2,11 @@
 
     python -m benchmarks.early_launch
 
-A CUDA graph holds a run of calls, either back to back or each behind a small matrix product, as in a model.
+A CUDA graph holds a run of calls, either back to back or each behind a matrix product, as in a model.
 """
 
 import statistics
+from functools import partial
 from unittest import mock
 
 import torch
@@ -34,12 +35,12 @@ def calls():
     }
 
 
-def microseconds(step, flush):
-    """Of one step: without, and with."""
+def microseconds(calls, flush):
+    """Of one step, which makes these calls: without, and with."""
     samplers = []
     for early in (False, True):
         with mock.patch.object(hardware, "launches_early", return_value=early):
-            samplers.append(timed(lambda: [step() for _ in range(RUN)], True, flush))
+            samplers.append(timed(lambda: [call() for call in calls * RUN], True, flush))
     samples = [[sample() for sample in samplers] for _ in range(31)]
     return [statistics.median(each) / RUN for each in zip(*samples, strict=True)]
 
@@ -48,14 +49,14 @@ def microseconds(step, flush):
 def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds a step, without -> with")
     with torch.device("cuda"):
-        flush, x, matrix, cases = torch.zeros(2**26), randn(16, 1024), randn(1024, 1024), calls()
+        flush, cases = torch.zeros(2**26), calls()
+        products = {f"behind 16x{n}x{n}": [partial(torch.mm, randn(16, n), randn(n, n))] for n in (4096, 1024)}
     for name, call in cases.items():
-
-        def step(call=call, function=getattr(fuse_kernels, name)):  # noqa: B008
-            return call(function)
-
-        alone, behind = microseconds(step, flush), microseconds(lambda step=step: (x @ matrix, step()), flush)
-        print("{}: alone {:.2f} -> {:.2f} | behind a product {:.2f} -> {:.2f}".format(name, *alone, *behind))
+        cells = []
+        for place, before in ({"alone": []} | products).items():
+            times = microseconds([*before, partial(call, getattr(fuse_kernels, name))], flush)
+            cells.append("{} {:.2f} -> {:.2f}".format(place, *times))
+        print(f"{name}: {' | '.join(cells)}")
 
 
 if __name__ == "__main__":

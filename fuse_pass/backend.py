@@ -13,7 +13,7 @@ import fuse_kernels
 import fuse_patterns
 from fuse_kernels import hardware
 
-from . import lowering, pipeline
+from . import earlier_reads, lowering, pipeline
 from . import torch_internals as internals
 from .layout import uses_tf32
 from .options import Options, split
@@ -49,7 +49,8 @@ class FusedBackend:
 
         if ours.force or (not training and _has_supported_device(module)):
             lowering.register()
-            compiled = internals.compile_with_pass(module, inputs, settings, run, _cache_key(ours, training))
+            key = _cache_key(ours, training)
+            compiled = internals.compile_with_pass(module, inputs, settings, run, earlier_reads.restore, key)
         else:
             compiled = internals.compile_stock(module, inputs, settings)
         if recording() and not parts:  # a cache hit, or a graph that went to Inductor untouched

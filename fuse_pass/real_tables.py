@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from fuse_kernels.sizes import same_shape
 from fuse_patterns.nodes import arguments, aten, is_cast, is_tensor, prims, source, value
 from fuse_patterns.origins import SPLITS
 from fuse_patterns.tracing import CONJUGATES
@@ -13,6 +14,7 @@ from fuse_patterns.views import Move, move_of
 from .editor import Editor
 
 ALONG_A_DIM = {aten.slice.Tensor, aten.select.int, aten.cat.default, *SPLITS}
+ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor}
 
 
 class RealTables:
@@ -38,18 +40,39 @@ class RealTables:
             return self.editor.call(place, target, *args, **kwargs)
 
         def pairs(*parts: Node) -> Node:
-            return call(aten.cat.default, [call(aten.unsqueeze.default, part, -1) for part in parts], -1)
+            shape = value(node).shape
+            moves = ([Move("expand", (), shape)] * (not same_shape(value(part).shape, shape)) for part in parts)
+            whole = (self.editor.moved(place, *each) for each in zip(parts, moves, strict=True))
+            return call(aten.cat.default, [call(aten.unsqueeze.default, part, -1) for part in whole], -1)
 
-        def parts(given: Node) -> list[Node]:
-            return [call(aten.select.int, self.real(given), -1, side) for side in (0, 1)]
+        def polar(length: Node, angle: Node) -> Node:
+            return pairs(*(call(aten.mul.Tensor, length, call(f, angle)) for f in (aten.cos.default, aten.sin.default)))
+
+        def parts(given: Any) -> list[Node]:
+            if is_tensor(given) and value(given).is_complex():
+                return [call(aten.select.int, self.real(given), -1, side) for side in (0, 1)]
+            options = {"dtype": value(node).dtype.to_real(), "device": value(node).device}
+            real, imaginary = (0, 0) if is_tensor(given) else (given.real, given.imag)
+            real = given if is_tensor(given) else call(aten.full.default, [], real, **options)
+            return [real, call(aten.full.default, [], imaginary, **options)]
 
         if node.op != "call_function":
             return None
         if node.target is aten.view_as_complex.default:
             return source(node)
         if node.target is aten.polar.default:
-            length, angle = node.args
-            return pairs(*(call(aten.mul.Tensor, length, call(f, angle)) for f in (aten.cos.default, aten.sin.default)))
+            return polar(*node.args)  # type: ignore[arg-type]
+        if node.target is aten.complex.default:
+            return pairs(*node.args)  # type: ignore[arg-type]
+        if node.target is aten.exp.default:
+            real, imaginary = parts(source(node))
+            return polar(call(aten.exp.default, real), imaginary)
+        if node.target in ARITHMETIC and not node.kwargs and _has_one_precision(node):
+            (a, b), (c, d) = map(parts, node.args)
+            if node.target is not aten.mul.Tensor:
+                return pairs(call(node.target, a, c), call(node.target, b, d))
+            ac, bd, ad, bc = (call(node.target, *factors) for factors in ((a, c), (b, d), (a, d), (b, c)))
+            return pairs(call(aten.sub.Tensor, ac, bd), call(aten.add.Tensor, ad, bc))
         if node.target is operator.getitem:
             return (
                 call(operator.getitem, self.real(source(node)), node.args[1]) if source(node).target in SPLITS else None
@@ -74,9 +97,14 @@ class RealTables:
             return call(node.target, self.real(data[0]), [*node.args[1], 1])  # type: ignore[misc]
         if is_cast(node):
             return call(prims.convert_element_type.default, self.real(data[0]), value(node).dtype.to_real())
-        if node.target is aten.mul.Tensor and isinstance(node.args[1], int | float):
-            return call(node.target, self.real(data[0]), node.args[1])
         if node.target in CONJUGATES:
             real, imaginary = parts(data[0])
             return pairs(real, call(aten.neg.default, imaginary))
         return None
+
+
+def _has_one_precision(node: Node) -> bool:
+    """And no symbolic number among its operands."""
+    dtypes = (value(node).dtype, value(node).dtype.to_real())
+    nodes = [given for given in node.args if isinstance(given, Node)]
+    return all(is_tensor(given) and value(given).dtype in dtypes for given in nodes)

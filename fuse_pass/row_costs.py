@@ -10,7 +10,7 @@ from fuse_kernels.rows.tiling import WIDEST_RESIDENT, resident
 from fuse_kernels.rows.values import Job, Value, walk
 from fuse_kernels.sizes import hint
 from fuse_patterns.jobs import elements
-from fuse_patterns.nodes import dependents, is_fusible, is_generated, is_view, numel, readers, source, value
+from fuse_patterns.nodes import dependents, is_fusible, is_generated, is_tensor, is_view, numel, readers, source, value
 from fuse_patterns.row_sites import RowSite
 from fuse_patterns.sums import has_bias
 
@@ -27,8 +27,8 @@ def costs(site: RowSite, op: Rows, layout: Layout) -> Costs:
     def passes(nodes: Iterable[Node]) -> float:
         return sum(numel(node) for node in nodes if 2 * numel(node) > size) / max(size, 1)
 
-    if len(feeding) < len(site.results):  # a kernel runs anyway; Inductor would compute these again from their inputs
-        feeding = [end for end in feeding if _reads(site, end) < BARRIER * numel(end)]
+    if len(feeding) < len(site.results):  # a kernel runs anyway; a later one would compute these again from inputs
+        feeding = [end for end in feeding if _reads(site, end) < BARRIER * numel(end) or not _read_later(site, end)]
 
     saving, launches = _saving(site)
     drawback = next(filter(None, map(_drawback, site.jobs)), None)
@@ -71,6 +71,19 @@ def _parts(site: RowSite, end: Node) -> Iterator[Value]:
 
 def _reads(site: RowSite, end: Node) -> int:
     return sum(elements(part) for part in _parts(site, end) if part.op == "load")
+
+
+def _read_later(site: RowSite, end: Node) -> bool:
+    """Whether a reader waits for a library call that follows the site, and so cannot share the site's kernel."""
+    first, found = min(site.results), {node for node in _destinations([end]) - site.nodes if is_generated(node)}
+    pending = list(found)
+    while pending:
+        inputs = {given for given in pending.pop().all_input_nodes if given > first and is_tensor(given)} - found
+        if not all(is_generated(given) or is_view(given) or given in site.nodes for given in inputs):
+            return True
+        found |= inputs
+        pending += inputs
+    return False
 
 
 def _memory_of(node: Node) -> Node:

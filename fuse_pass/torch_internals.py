@@ -31,6 +31,7 @@ from fuse_patterns.nodes import PAD_MODES
 
 aten = torch.ops.aten
 tree_leaves = pytree.tree_leaves
+Step = Callable[[Graph], None]
 
 # Options and compilation
 
@@ -81,20 +82,18 @@ class _Decompositions(dict):
         return _Decompositions, ()
 
 
-class _JointPass(CustomGraphPass):
-    """Our pass, then the user's own, which sees the decomposed graph that it was written for."""
+class _ChainedPass(CustomGraphPass):
+    """Steps of ours, then the user's own pass for that hook."""
 
-    def __init__(self, run: Callable[[Graph], None], key: str, theirs: Any) -> None:
-        self.run, self.key = run, key
+    def __init__(self, ours: Sequence[Step], key: str, theirs: Any) -> None:
+        self.ours, self.key = ours, key
         self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] * (theirs is not None)
 
     def __call__(self, graph: Graph) -> None:
-        self.run(graph)
-        decompose_kept_whole(graph)
-        for their_pass in self.theirs:
-            their_pass(graph)
+        for step in (*self.ours, *self.theirs):
+            step(graph)
 
-    def __deepcopy__(self, memo: object) -> "_JointPass":
+    def __deepcopy__(self, memo: object) -> "_ChainedPass":
         return self
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
@@ -110,12 +109,16 @@ def compile_stock(module: GraphModule, inputs: Sequence[Any], settings: dict[str
 
 
 def compile_with_pass(
-    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Callable[[Graph], None], key: str
+    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Step, finish: Step, key: str
 ) -> Any:
-    """`run` edits each functional ATen graph, unless a cache has the result under `key`."""
-    theirs = settings.get("joint_custom_pre_pass", config.joint_custom_pre_pass)
+    """`run` edits each functional ATen graph, and `finish` follows Inductor's own passes. A cache hit runs neither."""
     patches = {"static_launch_user_defined_triton_kernels": True} | settings
-    patches["joint_custom_pre_pass"] = _JointPass(run, key, theirs)
+    hooks: dict[str, list[Step]] = {
+        "joint_custom_pre_pass": [run, decompose_kept_whole],  # the user's pass was written for a decomposed graph
+        "post_grad_custom_post_pass": [finish],
+    }
+    for hook, ours in hooks.items():
+        patches[hook] = _ChainedPass(ours, key, settings.get(hook, getattr(config, hook)))
     with config.patch(settings):
         decompositions = _Decompositions()
     return compile_fx(module, inputs, config_patches=patches, decompositions=decompositions)
@@ -125,9 +128,7 @@ class _Traced(BaseException):
     """Carries a graph out of AOTAutograd, past the handlers that count an Exception as a failed compilation."""
 
 
-def trace_only(
-    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Callable[[Graph], None]
-) -> None:
+def trace_only(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Step) -> None:
     """Call `run` on the graphs that `compile_with_pass` would give it, and generate no code."""
 
     def visit(traced: GraphModule, *_: Any, **__: Any) -> Any:
@@ -193,6 +194,11 @@ def mutated(name: str, targets: Sequence[Node]) -> dict[str, Any]:
     return {f"_{name}_length": len(targets), **places, "_all_bases": list(targets)}
 
 
+def mutated_by(node: Node) -> list[Node]:
+    """The tensors that a call of `functionalised` writes to."""
+    return list(node.kwargs["_all_bases"])  # type: ignore[arg-type]
+
+
 def size_node(graph: Graph, size: torch.SymInt) -> Any:
     """Compute `size` from the graph's inputs, at the insertion point. The new nodes have no values yet."""
     tracer, symbols = torch.fx.proxy.GraphAppendingTracer(graph), {}
@@ -246,7 +252,7 @@ def register_lowering(overload: Any, lower: Callable[..., Any]) -> None:
     called_whole = lowering.fallback_handler(overload, add_to_fallback_set=False)
 
     def dispatch(*args: Any, **kwargs: Any) -> Any:
-        ours = isinstance(config.joint_custom_pre_pass, _JointPass)
+        ours = isinstance(config.joint_custom_pre_pass, _ChainedPass)
         lowered = lower(*args, **kwargs) if ours else None
         return called_whole(*args, **kwargs) if lowered is None else lowered
 

@@ -14,12 +14,14 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 def pytest_addoption(parser):
     parser.addoption("--survey", action="store_true", help="also run the pass on every model of the survey")
+    parser.addoption("--pretrained", action="store_true", help="also download two small models and run them")
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("survey") and not config.getoption("survey"):
-            item.add_marker(pytest.mark.skip(reason="needs --survey"))
+        for flag in ("survey", "pretrained"):
+            if item.get_closest_marker(flag) and not config.getoption(flag):
+                item.add_marker(pytest.mark.skip(reason=f"needs --{flag}"))
         if item.get_closest_marker("gpu") and INTERPRETED:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

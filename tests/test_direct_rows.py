@@ -62,6 +62,14 @@ def test_a_position_outside_the_table_gives_nan_in_the_turned_channels(calls):
     assert torch.equal(packed.isnan(), spoiled.flatten(1))
 
 
+def test_q_and_k_may_be_packed_head_by_head(calls):
+    packed, *others = rope_arguments()
+    q, k, _ = packed[:, :192].view(5, 2, 3, 32).unbind(2)
+    want = norm_rope(k, *others[1:], True).to(BF16)
+    fused_inplace_qknorm_rope(q, k, *others, is_neox=True)
+    assert_same(k.contiguous(), want)
+
+
 def test_no_tokens(calls):
     packed, *others = rope_arguments(tokens=0)
     fused_inplace_qknorm_rope(*q_and_k(packed), *others, is_neox=True)
@@ -89,6 +97,8 @@ def test_norm_rope_under_compile(backend, device):
         ("q", lambda q: q[0], "q must have the shape"),
         ("q", lambda q: q.double(), "q must be"),
         ("q", lambda q: q[:, :1].expand(-1, 3, -1), "must not share"),
+        ("k", lambda k: k.as_strided(k.shape, k.stride(), 64), "must not share"),
+        ("eps", lambda _: -1.0, "eps must be"),
         ("k", lambda k: k[:4], "k must have the shape"),
         ("k", lambda k: k.half(), "k must be torch.bfloat16"),
         ("k", lambda k: k.to("meta"), "k is on meta"),
@@ -161,6 +171,10 @@ def test_gradients_empty_input_and_compilation_take_the_plain_form(calls):
     assert all(result.grad_fn for result in differentiable)
     torch.testing.assert_close(compiled, all_four(x.detach(), weight))
     assert len(calls) == 4
+
+
+def test_results_are_contiguous_whichever_form_runs():
+    assert all(result.is_contiguous() for result in all_four(randn(8, 3).T, randn(8)))
 
 
 def test_nothing_is_available_on_a_cpu():

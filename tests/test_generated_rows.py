@@ -1,5 +1,6 @@
 """The CUDA code around and inside the row op, with no GPU."""
 
+import math
 import re
 
 import pytest
@@ -58,6 +59,18 @@ def layer_of_a_pool():
 
     tables = (randn(3, 1, 16), randn(3, 1, 16))
     return fn, (randn(2, 3, 4, 16), randn(16), *tables, randn(2, 2, 9, 4, 16), torch.tensor([7, -1, 0]))
+
+
+def evicting():
+    """Inductor moves the read of the old keys next to its user, behind the write."""
+
+    def fn(k, w, cos, sin, cache, at):
+        old, total = cache[:, at], cache.float().sum(1, keepdim=True)
+        cache[:, at] = half_split(norm(k, w), cos, sin)
+        return old + cache[:, :3] + total
+
+    tables = (randn(3, 1, 16), randn(3, 1, 16))
+    return fn, (randn(2, 3, 4, 16), randn(16), *tables, randn(2, 99, 4, 16), torch.tensor([7, 1, 0]))
 
 
 def transposed_tables():
@@ -120,10 +133,16 @@ def test_a_cache_is_written_where_it_is(pretending, case):
     assert len(launches) == 1 + (case is layer_of_a_pool)  # which also takes a sum
 
 
+def test_reads_of_the_old_contents_stay_in_front_of_a_write(pretending):
+    code = pretending(forced_code, evicting, False)
+    allocated = [math.prod(eval(shape)) for shape in re.findall(r"empty_strided_cuda\((\(.*?\))", code)]
+    assert max(allocated) == 2 * 3 * 4 * 16
+
+
 @pytest.mark.parametrize(
     ("case", "dynamic"),
     [(static_cache, False), (static_cache, True), (layer_of_a_pool, False), (transposed_tables, False)]
-    + [(python_float, True), (block, False), (projections, False)],
+    + [(python_float, True), (block, False), (projections, False), (evicting, False)],
 )
 def test_generated_code_gives_eagers_values(pretending, kernels, case, dynamic):
     fn, args = seeded(case)

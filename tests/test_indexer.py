@@ -51,7 +51,7 @@ def assert_one_op(result, reason=WHOLE):
 
 def test_the_rewritten_graph(kernels):
     assert_expected_inline(
-        stored(*indexer("byte_indices"), kernels).text,
+        stored(*indexer("byte_indices", "by_reciprocal"), kernels).text,
         """\
 t0 = indexer_k(in1, in2, in3, in4, in5, in6) into [in0]:
     for h in rows(6):
@@ -63,17 +63,18 @@ t0 = indexer_k(in1, in2, in3, in4, in5, in6) into [in0]:
         t5 = t1 - t3
         t6 = t2 - t3
         t7 = rsqrt((sum(t4 * t4, j8) + sum(t5 * t5, j8) + sum(t6 * t6, j16)) / 32.0 + 1e-06)
-        t8 = t4 * t7 * x1[2 * j8] + x2[2 * j8]
+        t8 = fma(t4 * t7, x1[2 * j8], x2[2 * j8])
         t9 = x4[wrap(x3[h], 11), j8]
-        t10 = t5 * t7 * x1[2 * j8 + 1] + x2[2 * j8 + 1]
+        t10 = fma(t5 * t7, x1[2 * j8 + 1], x2[2 * j8 + 1])
         t11 = x4[wrap(x3[h], 11), j8 + 8]
         t12 = bf16(t8 * t9 - t10 * t11)
         t13 = bf16(t8 * t11 + t10 * t9)
-        t14 = bf16(t6 * t7 * x1[j16 + 16] + x2[j16 + 16])
-        t15 = max(max(max(amax(abs(t12), j8), amax(abs(t13), j8)), amax(abs(t14), j16)), 0.0001) / 448.0
-        y0[wrap(quotient(x5[h], 8), 5), 32 * remainder(x5[h], 8) + 2 * j8] = byte(e4m3(min(max(t12 / t15, -448.0), 448.0)), 0)
-        y0[wrap(quotient(x5[h], 8), 5), 32 * remainder(x5[h], 8) + 2 * j8 + 1] = byte(e4m3(min(max(t13 / t15, -448.0), 448.0)), 0)
-        y0[wrap(quotient(x5[h], 8), 5), 32 * remainder(x5[h], 8) + j16 + 16] = byte(e4m3(min(max(t14 / t15, -448.0), 448.0)), 0)
+        t14 = bf16(fma(t6 * t7, x1[j16 + 16], x2[j16 + 16]))
+        t15 = max(max(max(amax(abs(t12), j8), amax(abs(t13), j8)), amax(abs(t14), j16)), 0.0001) * 0.002232142857142857
+        t16 = 1.0 / t15
+        y0[wrap(quotient(x5[h], 8), 5), 32 * remainder(x5[h], 8) + 2 * j8] = byte(e4m3(min(max(t12 * t16, -448.0), 448.0)), 0)
+        y0[wrap(quotient(x5[h], 8), 5), 32 * remainder(x5[h], 8) + 2 * j8 + 1] = byte(e4m3(min(max(t13 * t16, -448.0), 448.0)), 0)
+        y0[wrap(quotient(x5[h], 8), 5), 32 * remainder(x5[h], 8) + j16 + 16] = byte(e4m3(min(max(t14 * t16, -448.0), 448.0)), 0)
         y0[wrap(quotient(x5[h], 8), 5), 4 * remainder(x5[h], 8) + j4 + 256] = byte(fp32(t15), j4)
 t1 = copy_(in0, t0.1)
 return """,

@@ -189,6 +189,16 @@ def test_an_accumulating_write_stays():
     assert result.work == ["qk_norm_rope", "index_put", "copy_"]
 
 
+@pytest.mark.parametrize("strides", [(0, 16, 1), (32, 16, 1)])
+def test_a_scatter_into_a_tensor_that_overlaps_itself_stays(strides):
+    def fn(k, w, cos, sin, fill, at):
+        return fill.index_copy(0, at, half_split(norm(k, w), cos, sin))
+
+    fill = randn(9, 4, 16).as_strided((9, 4, 16), strides)
+    result = fused(fn, randn(3, 4, 16), randn(16), *tables(3, 1), fill, torch.tensor([7, 1, 0]))
+    assert result.work == ["qk_norm_rope", "index_put"]
+
+
 def test_a_key_that_is_rotated_in_its_own_cache():
     def fn(cache, cos, sin):
         cache[2:5] = half_split(cache[1:4], cos, sin)

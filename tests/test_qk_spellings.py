@@ -129,6 +129,24 @@ return t17, t17.1""",
     )
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda a, b: torch.complex(a.cos(), b[0]),
+        lambda a, b: torch.exp(1j * a),
+        lambda a, b: a - 2j * b,
+        lambda a, b: 0.5 * torch.polar(a.abs(), b) * torch.exp(torch.complex(a, b)[:1]),
+    ],
+)
+def test_no_complex_op_is_left_in_a_table(table):
+    def fn(x, a, b):
+        return torch.view_as_real(torch.view_as_complex(rms(x).unflatten(-1, (-1, 2))) * table(a, b)[:, None])
+
+    result = fused(fn, randn(2, 5, 3, 16), torch.randn(5, 8), torch.randn(5, 8))
+    assert result.report.fused == {"qk_norm_rope": 1}
+    assert not {"view_as_real", "complex", "polar"} & set(result.calls)
+
+
 @pytest.mark.parametrize("name", NORMS)
 def test_each_norm(name, kernels):
     result = fused(lambda x, w, b, *table: neighbours(NORMS[name](x, w, b), *table), *arguments(), kernels=kernels)

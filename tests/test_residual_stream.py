@@ -247,7 +247,14 @@ def with_slope(u, v):
     return (v + 1) * (u * torch.sigmoid(u * 1.702))
 
 
+def clamped_in_place(u, v):
+    packed = u @ torch.eye(u.shape[1], dtype=u.dtype, device=u.device)
+    packed[:, ::2].clamp_(max=2.0)
+    return F.silu(packed[:, ::2]) * packed[:, 1::2].clamp_(-2.0, 2.0)
+
+
 SWIGLUS = {
+    "addcmul": lambda u, v: torch.addcmul(gate := F.silu(u.clamp(max=2.0)), gate, v.clamp(-2.0, 2.0)),
     "interleaved": lambda x, y: with_slope(*clamped(x[..., ::2], x[..., 1::2])),
     "in_fp32": lambda x, y: with_slope(*clamped(x.float()[..., ::2], x.float()[..., 1::2])).to(x.dtype),
     "halves": lambda x, y: with_slope(*clamped(*x.chunk(2, -1), 0.5)),
@@ -263,6 +270,48 @@ def test_each_swiglu_passes_nan(name, kernels):
     x[0, 0] = x[1, 1] = x[2, 20] = torch.nan
     result = fused(SWIGLUS[name], x, x.flip(0), kernels=kernels)
     assert (result.work, result.report.fused) == (["swiglu"], {"swiglu": 1})
+
+
+def test_a_swiglu_that_clamps_its_projection_in_place(kernels):
+    result = fused(clamped_in_place, 4 * randn(6, 32), None, kernels=kernels)
+    assert result.work[-2:] == ["mm", "swiglu"]
+
+
+def copied_and_assigned(r, x, g):
+    y = r + x * g
+    z = y.clone()
+    z[:, :2] = y[:, 1:3]
+    return y, z
+
+
+def one_token_not_normalised(r, x, g):
+    y = r + x * g
+    z = rms(y)
+    z[:, 0] = y[:, 0]
+    return y, z
+
+
+def two_tokens_scaled(r, x, g):
+    y = r + x * g
+    y[:, :2] *= 2
+    return rms(y)
+
+
+@pytest.mark.parametrize("fn", [copied_and_assigned, one_token_not_normalised, two_tokens_scaled])
+def test_a_write_into_the_sites_own_values_is_no_cache_write(fn):
+    args = (randn(2, 5, WIDTH), randn(2, 5, WIDTH), randn(2, 1, WIDTH))
+    assert not any("cache write" in site.reason for site in fused(fn, *args).report.sites)
+
+
+def test_a_result_that_is_only_copied_on_stays_with_the_copy():
+    args = (randn(2, 5, WIDTH), randn(2, 5, WIDTH), randn(2, 1, WIDTH))
+    site, *_ = rewritten(one_token_not_normalised, *args, options=Options()).report.sites
+    assert "fuses it with the operation after it" in site.reason
+
+
+@pytest.mark.parametrize("fn", [rms, lambda x: F.silu(x[:, ::2].clamp(max=1.0)) * x[:, 1::2].clamp(-1.0, 1.0)])
+def test_a_single_row_of_two(fn, kernels):
+    assert fused(fn, randn(1, 2), kernels=kernels).report.fused
 
 
 NEAR_MISSES = {

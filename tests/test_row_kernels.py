@@ -34,6 +34,11 @@ def test_random_rotations(seed, kernel_device):
     check(head_rotation(*sizes, halves=seed % 2, across=seed % 3 == 0, dtype=draw.choice([BF16, F16, F32])))
 
 
+@pytest.mark.parametrize(("heads", "width"), [(128, 128), (64, 256)])
+def test_the_widest_norms_across_heads(heads, width, kernel_device):
+    check(head_rotation(2, heads, width, width, halves=True, across=True))
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_tilings_for_many_rows(seed, kernel_device):
     """A card of one multiprocessor gives small tensors the launch shapes of large ones."""

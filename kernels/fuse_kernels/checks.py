@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -36,9 +37,15 @@ def tensor(
         raise ArgumentError(f"{name} must have the shape [{', '.join(map(str, shape))}], not {list(given.shape)}")
 
 
+def number(name: str, given: Any) -> None:
+    if not isinstance(given, Real | Tensor | torch.SymFloat | torch.SymInt):
+        raise TypeError(f"{name} must be a number, not {type(given).__name__}")
+
+
 def eps(given: Any) -> None:
     """Not while compiling, where it may be symbolic."""
     if not torch.compiler.is_compiling():
+        number("eps", given)
         require(0 <= float(given) < math.inf, f"eps must be finite and not negative, not {given!r}")
 
 

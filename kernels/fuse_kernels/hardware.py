@@ -16,7 +16,10 @@ def unsupported(device: torch.device) -> str | None:
         return f"no supported GPU: the tensors are on {device.type}"
     if torch.version.hip:
         return "no supported GPU: the kernels are not built for ROCm"
-    capability = torch.cuda.get_device_capability(device)
+    try:
+        capability = torch.cuda.get_device_capability(device)
+    except (RuntimeError, AssertionError) as error:  # fake tensors, with no driver or a build for CPUs
+        return f"no supported GPU: {error}"
     if capability < LOWEST_CAPABILITY:
         return "no supported GPU: compute capability {}.{} is below {}.{}".format(*capability, *LOWEST_CAPABILITY)
     return None

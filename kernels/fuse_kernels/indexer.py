@@ -89,7 +89,7 @@ def _sizes(inputs: list[Tensor], slots: Size) -> list[Size]:
 @functools.lru_cache(maxsize=256)
 def _program(width: int, turned: int, dtype: str, eps: float, page_size: int | None) -> str:
     runs = lane_runs(width, turned, halves=False)
-    values = rotated([f"((x4[i, {at}] - mean) * r * x0[{at}] + x1[{at}])" for at, _ in runs], turned)
+    values = rotated([f"fma((x4[i, {at}] - mean) * r, x0[{at}], x1[{at}])" for at, _ in runs], turned)
     total = " + ".join(f"sum(x4[i, {at}], {over})" for at, over in runs)
     squares = " + ".join(f"sum((x4[i, {at}] - mean) * (x4[i, {at}] - mean), {over})" for at, over in runs)
     lines = ["for i in rows(n0):", f"mean = ({total}) / {width}", f"r = rsqrt(({squares}) / {width} + {eps!r})"]

@@ -10,7 +10,7 @@ from .op import composite
 from .rows.op import Rows, RowsInPlace
 from .rows.text import DTYPE_NAMES
 from .rows.tiling import WIDEST_RESIDENT
-from .sizes import plain
+from .sizes import may_overlap, plain
 
 POSITIONS = (torch.int32, torch.int64)
 
@@ -103,6 +103,14 @@ def _norm_rope(place: int, source: str, width: int, turned: int, halves: bool, e
 
 
 def _overlap(q: Tensor, k: Tensor) -> bool:
-    """The cases that strides alone show: an expanded tensor, or the same first element."""
-    expanded = checks.is_expanded(q) or checks.is_expanded(k)
-    return bool(q.numel() and k.numel()) and (expanded or (not q.is_meta and q.data_ptr() == k.data_ptr()))
+    """Between the two, it is seen where they have the same strides, as slices of one tensor do."""
+    if not (q.numel() and k.numel()) or q.is_meta:
+        return False
+    if may_overlap(q) or may_overlap(k):
+        return True
+    gaps = {(k.data_ptr() - q.data_ptr()) // q.itemsize}
+    axes = zip(q.stride(), q.shape, k.shape, strict=True) if q.stride() == k.stride() else ()
+    for stride, own, other in sorted(axes, reverse=True):  # can q's index lead k's by steps that add up to the gap?
+        steps = ((gap, gap // max(stride, 1) + up) for gap in gaps for up in (0, 1))
+        gaps = {gap - step * stride for gap, step in steps if -other < step < own} | gaps
+    return 0 in gaps

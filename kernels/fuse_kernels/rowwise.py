@@ -32,7 +32,7 @@ def residual_gate_add(residual: Tensor, update: Tensor, gate: Tensor) -> Tensor:
     fits = gate.ndim <= residual.ndim and all(own == 1 or own == size for own, size in sizes)
     checks.require(fits, "gate must broadcast to the shape of residual")
     if not _runs_kernel(residual, update, gate):
-        return residual + update * gate
+        return (residual + update * gate).contiguous()
     formula = f"{{0}} + {_rounded('{1} * {2}', residual.dtype)}"
     return _run("gated_residual", formula, [residual, update, gate], residual.dtype)
 
@@ -41,7 +41,7 @@ def zero_centered_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """`rms(x) * (1 + weight)` over the last axis, in fp32 and rounded once."""
     _check_norm(x, weight, eps)
     if not _runs_kernel(x, weight):
-        return (_unit(x, eps) * (1 + weight.float())).to(x.dtype)
+        return (_unit(x, eps) * (1 + weight.float())).to(x.dtype).contiguous()
     return _run("rms_norm", f"{_unit_formula(x, eps)} * (1 + {{1}})", [x, weight], x.dtype)
 
 
@@ -51,7 +51,7 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tenso
     checks.tensor("gate", gate, x, x.shape, [*FLOATS, torch.float64])
     if not _runs_kernel(x, weight, gate):
         weighted = (weight.float() * _unit(x, eps).to(x.dtype).float()).to(x.dtype)
-        return (weighted.float() * F.silu(gate.float())).to(x.dtype)
+        return (weighted.float() * F.silu(gate.float())).to(x.dtype).contiguous()
     weighted_formula = _rounded(f"{{1}} * {_rounded(_unit_formula(x, eps), x.dtype)}", x.dtype)
     return _run("rms_norm", f"{weighted_formula} * silu({{2}})", [x, weight, gate], x.dtype)
 
@@ -65,13 +65,15 @@ class SwiGLU7(nn.Module):
     ) -> Tensor:
         """The plain, differentiable form."""
         gate, linear = x.float()[..., 0::2].clamp(max=limit), x.float()[..., 1::2].clamp(-limit, limit)
-        return (gate * torch.sigmoid(alpha * gate) * (linear + 1)).to(out_dtype or x.dtype)
+        return (gate * torch.sigmoid(alpha * gate) * (linear + 1)).to(out_dtype or x.dtype).contiguous()
 
     def forward(
         self, x: Tensor, alpha: float = 1.702, limit: float = 7.0, out_dtype: torch.dtype | None = None
     ) -> Tensor:
         checks.tensor("x", x, x, None, [*FLOATS, torch.float64])
         checks.require(x.ndim > 0 and x.shape[-1] % 2 == 0, "x needs a last axis of even width")
+        checks.number("alpha", alpha)
+        checks.number("limit", limit)
         dtype = out_dtype or x.dtype
         plain_numbers = all(isinstance(n, int | float) for n in (alpha, limit))
         if not (_runs_kernel(x) and dtype in FLOATS and plain_numbers and math.isfinite(alpha * limit)):

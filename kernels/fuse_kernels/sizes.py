@@ -79,6 +79,16 @@ def is_dense(tensor: torch.Tensor, order: Sequence[int]) -> bool:
     return has_strides(tensor, dense_strides(tensor.shape, order))
 
 
+def may_overlap(tensor: torch.Tensor) -> bool:
+    """Whether two elements may share memory, as in an expanded or an unfolded tensor. By the hints."""
+    reach = 0
+    for stride, size in sorted(zip(map(hint, tensor.stride()), map(hint, tensor.shape), strict=True)):
+        if size > 1 and stride <= reach:
+            return hint(tensor.numel()) > 0
+        reach += (size - 1) * stride
+    return False
+
+
 def dense_strides(shape: Sequence[Size], order: Sequence[int]) -> list[Size]:
     strides: list[Size] = [1] * len(shape)
     step: Size = 1

@@ -8,7 +8,8 @@ from fuse_kernels.sizes import hint, spans
 
 from .expressions import arithmetic, function_of, leaves, unrounded
 from .nodes import aten, is_cast, is_identity, is_tensor, numel, same_values, source, users, value
-from .regions import cone, data_inputs, ends_after
+from .origins import is_move
+from .regions import cone, data_inputs, ends_after, origins
 from .tracing import can_follow
 from .views import move_of
 
@@ -70,18 +71,22 @@ def _is_bound(node: Node, function: str) -> bool:
     return bounded and sum(is_tensor(given) and value(given).ndim > 0 for given in node.all_input_nodes) == 1
 
 
+def _multiplies(node: Node) -> bool:
+    return node.target is aten.addcmul.default or function_of(arithmetic(node)) == "mul"
+
+
 def swiglu_result(node: Node) -> Node | None:
     """If `node` caps a gate that is activated and then multiplies a clamped tensor: that product."""
     if not (_is_bound(node, "min") and can_follow(node)):
         return None
 
     def scales(step: Node) -> bool:
-        return is_cast(step) or is_identity(step) or function_of(arithmetic(step)) in ("mul", "neg")
+        return is_cast(step) or is_identity(step) or is_move(step) or function_of(arithmetic(step)) in ("mul", "neg")
 
     activations = [n for n in _onwards(node, scales) if function_of(arithmetic(n)) in ("silu", "sigmoid", "exp")]
-    for end in ends_after(node) if activations else ():
+    for end in ends_after(node, origins(source(node))) if activations else ():
         owned = cone([end])
         clamps = [n for n in owned if _is_bound(n, "max") and numel(n) == numel(end) and node not in users(n)]
-        if activations[0] in owned and clamps and function_of(arithmetic(end)) == "mul":
+        if activations[0] in owned and clamps and _multiplies(end):
             return end
     return None

@@ -188,6 +188,16 @@ def dependents(nodes: Iterable[Node], before: Node, limit: int = 96, gone: Colle
     return found
 
 
+def comes_from(node: Node, others: Collection[Node]) -> bool:
+    """Whether it is one of `others`, or computed from one."""
+    first, found, pending = min(others, default=node), {node}, [node]
+    while pending:
+        inputs = {given for given in pending.pop().all_input_nodes if given >= first} - found
+        found |= inputs
+        pending += inputs
+    return not found.isdisjoint(others)
+
+
 def can_wait(results: Collection[Node], inputs: Iterable[Node], until: Node, gone: Collection[Node] = ()) -> bool:
     """Whether an op at `until` that reads `inputs` can supply `results`, whose users then move behind it."""
     moved = dependents(results, until, gone=gone)

@@ -186,6 +186,12 @@ def gathered(base: Node, indices: Sequence[Node | None], index: At, integer: Cal
     )
 
 
+def along(node: Node, index: At, integer: Callable[[Node, At, Size], Index]) -> At:
+    """The element of its first argument that a `gather` or a `scatter` touches at `index`."""
+    given = arguments(node)
+    return _put(index, given["dim"], integer(given["index"], index, value(source(node)).shape[given["dim"]]))
+
+
 def viewed_origin(node: Node, index: At, ranges: Ranges) -> Origin | None:
     """If it is a view, and no range must be split to look through it."""
     if not is_window(node):

@@ -17,7 +17,7 @@ from .indices import Lost
 from .nodes import aten, is_generated, is_tensor, numel, readers, value
 from .norms import Norm
 from .origins import is_move
-from .regions import branches_after, cone, data_inputs, ends_after, is_free
+from .regions import branches_after, cone, ends_after, is_free, origins
 from .rotations import Rotation, rotation_at
 from .row_sites import INDEXER_K, QK_NORM_ROPE, RowSite, best_of, traced
 from .stores import write_at
@@ -34,10 +34,10 @@ def site_at(node: Node, claimed: Collection[Node]) -> RowSite | None:
     rotation = rotation_at(node)
     if rotation is None:
         return None
-    origins = _origins(rotation.input) | rotation.way
+    assignable = origins(rotation.input) | rotation.way
     enough = min(2 * numel(node), numel(rotation.input))  # or else it is only a weighted sum of two slices
     whole = value(node).is_complex() or numel(node) >= enough
-    ends = [end for end in ends_after(node, origins, claimed) if whole or numel(end) >= enough]
+    ends = [end for end in ends_after(node, assignable, claimed) if whole or numel(end) >= enough]
     return _widest(node, ends, [node, rotation.input], rotation, claimed) if ends else None
 
 
@@ -48,14 +48,6 @@ def unrotated_site_at(node: Node, claimed: Collection[Node]) -> RowSite | None:
     if norm is None or not ends or not _reaches_attention(ends[-1]):
         return None
     return _widest(node, ends, [norm.result, norm.input], None, claimed)
-
-
-def _origins(node: Node) -> set[Node]:
-    """It, and what it is a view or a copy of."""
-    found = {node}
-    while can_follow(node) and len(inputs := data_inputs(node)) == 1:
-        found.add(node := inputs[0])
-    return found
 
 
 def _reaches_attention(end: Node) -> bool:

@@ -57,15 +57,23 @@ def can_be_result(node: Node) -> bool:
     return holds_values(node) and tensor.ndim > 0 and is_dense(tensor, dimension_order(tensor))
 
 
-def ends_after(core: Node, origins: Collection[Node] = (), stop: Collection[Node] = ()) -> list[Node]:
+def origins(node: Node) -> set[Node]:
+    """It, and what it is a view or a copy of."""
+    found = {node}
+    while can_follow(node) and len(inputs := data_inputs(node)) == 1:
+        found.add(node := inputs[0])
+    return found
+
+
+def ends_after(core: Node, assignable: Collection[Node] = (), stop: Collection[Node] = ()) -> list[Node]:
     """The nodes through which alone the values of `core` go on, from `core` itself to the farthest.
 
-    An assignment is passed only if it fills a new tensor or one of `origins`, since an op would copy all of it.
+    An assignment is passed only if it fills a new tensor or one of `assignable`, since an op would copy all of it.
     """
     ends, reached, pending = [], {core}, [core]
     while pending and len(reached) < FARTHEST:
         node = heapq.heappop(pending)
-        if node is not core and (node in stop or not _continues(node, reached, origins)):
+        if node is not core and (node in stop or not _continues(node, reached, assignable)):
             break
         if not pending and numel(node) >= numel(core) and holds_values(node):
             ends.append(node)
@@ -108,14 +116,14 @@ def branches_after(start: Collection[Node], stop: Collection[Node], passes: Call
     return sorted(filter(is_result, group))
 
 
-def _continues(node: Node, reached: Collection[Node], origins: Collection[Node]) -> bool:
+def _continues(node: Node, reached: Collection[Node], assignable: Collection[Node]) -> bool:
     if not can_follow(node) or node.target in GATHERS:
         return False
     if node.target in SCATTERS:
         base = node
-        while is_move(base) and base.target is not aten.cat.default and base not in origins:
+        while is_move(base) and base.target is not aten.cat.default and base not in assignable:
             base = source(base)
-        return base in origins or base.target in CONSTANTS
+        return base in assignable or base.target in CONSTANTS
     if node.target in MOMENTS:
         return reduced_axes(node) == [value(source(node)).ndim - 1]
     only_moves = is_move(node) or is_bytes(node) or node.target in COMPLEX
@@ -178,6 +186,8 @@ def prepared(node: Node, depth: int = LONGEST_OPERAND) -> set[Node] | None:
     free = node.target in COMPLEX or (is_free(node) and not viewed)
     if not (viewed or free or (is_fusible(node) and all(map(is_generated, readers(node)))) or node.target in GATHERS):
         return set()
+    if node.target is aten.complex.default:
+        return {node}.union(*(prepared(given, depth - 1) or () for given in inputs if depth))
     earlier = prepared(inputs[0], depth - 1) if depth and len(inputs) == 1 else None
     if earlier is not None:
         return earlier | {node} if earlier or not viewed else earlier

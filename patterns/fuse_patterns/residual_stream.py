@@ -10,7 +10,7 @@ from torch.fx import Node
 from .expressions import X, arithmetic, function_of
 from .gates import computed, is_gated_sum, is_residual_sum, swiglu_result
 from .indices import Lost
-from .nodes import aten, is_cast, is_generated, is_identity, numel, source, users
+from .nodes import aten, dependents, is_cast, is_generated, is_identity, numel, source, users
 from .norms import Norm
 from .origins import is_move
 from .regions import branches_after, cone, data_inputs, is_free, main_part, prepared
@@ -40,7 +40,8 @@ def core_at(node: Node) -> Core | None:
     elif is_gated_sum(node):
         return Core(GATED_RESIDUAL, GATED_ADD, node, node, frozenset({node}))
     elif result := swiglu_result(node):
-        return Core(SWIGLU, "clamped SwiGLU", node, result, frozenset({node, result}))
+        between = dependents([node], result) or ()
+        return Core(SWIGLU, "clamped SwiGLU", node, result, frozenset({node, *between, result}))
     return None
 
 

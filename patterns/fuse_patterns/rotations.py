@@ -29,6 +29,8 @@ def rotation_at(node: Node) -> Rotation | None:
         return _complex_product(node)
     if node.target is aten.sum.dim_IntList:
         return _matrix_product(node)
+    if node.target is aten.bmm.default:
+        return _batched_product(node)
     if node.target not in (aten.add.Tensor, aten.sub.Tensor, aten.addcmul.default) or not can_follow(node):
         return None
     terms: list[Node] = list(filter(is_tensor, node.args))  # type: ignore[arg-type]
@@ -105,6 +107,14 @@ def _is_made_of_pairs(node: Node) -> bool:
     while is_tensor(node) and (is_move(node) or is_cast(node)):
         node = data_inputs(node)[0]
     return node.target in (aten.view_as_complex.default, aten.complex.default)
+
+
+def _batched_product(node: Node) -> Rotation | None:
+    """2 x 2 matrices times pairs, by `@` or `einsum`."""
+    factors = [factor for factor in data_inputs(node) if numel(factor) == numel(node)] if can_follow(node) else []
+    found = [_viewed_input(node, factor) for factor in factors]
+    rows = [each for each in found if is_tensor(each.input) and numel(each.input) == numel(node)]
+    return next((each for each in rows if hint(value(each.input).shape[-1]) > 2), None)
 
 
 def _matrix_product(node: Node) -> Rotation | None:

@@ -11,7 +11,7 @@ from fuse_kernels.sizes import dimension_order
 
 from .indices import Lost
 from .jobs import against_memory, elements, jobs_of, pieces_of
-from .nodes import can_wait, escapes, is_generated, users, value
+from .nodes import can_wait, comes_from, escapes, is_generated, users, value
 from .regions import can_be_result, cone, main_part, with_operands, writes_of
 from .stores import Write, chained
 from .tracing import Tracer
@@ -84,7 +84,7 @@ class RowSite:
 
 
 def traced(
-    ends: Sequence[Node], cores: Iterable[Node], stop: Collection[Node] = (), writes: Sequence[Write] = ()
+    ends: Sequence[Node], cores: Sequence[Node], stop: Collection[Node] = (), writes: Sequence[Write] = ()
 ) -> RowSite:
     """The site that computes `ends` and stores them wherever the graph does. Raises Lost if there is none.
 
@@ -94,6 +94,7 @@ def traced(
     for write, way in (found for end in ends for found in writes_of(end)):
         ways.setdefault(write, set()).update(way)
     writes = chained(list(ways), Tracer({node for way in ways.values() for node in way}))
+    writes = [write for write in writes if not comes_from(write.base, [*ends, *cores])]
     replaced = {node for write in writes for node in write.nodes}
     on_the_way = [node for write, way in ways.items() if write.node in replaced for node in way]
     main = main_part(cone([*ends, *on_the_way], replaced, stop), [*ends, *cores])

@@ -8,12 +8,12 @@ from torch.fx import Node
 
 from fuse_kernels.rows.memory import address
 from fuse_kernels.rows.values import Index, Store, Value
-from fuse_kernels.sizes import Size, hint, same
+from fuse_kernels.sizes import Size, hint, may_overlap, same
 
 from .indices import Lost, Ranges, pieces, whole
 from .integers import PagedRanges
 from .nodes import arguments, aten, is_view, source, users, value
-from .origins import SCATTERS, At, Origin, broadcast, gathered, gathered_shape, is_window, origin, window
+from .origins import SCATTERS, At, Origin, along, broadcast, gathered, gathered_shape, is_window, origin, window
 from .tracing import CONVERSION_TO, Tracer, byte_of, converted, indexes_by_position, is_bytes
 from .views import move_of, simplified
 
@@ -55,8 +55,7 @@ class Write:
         if self.node.target in PUTS:
             index = gathered(view, given["indices"], index, tracer.position)
         elif scatters:
-            dim = given["dim"] % len(index)
-            index = (*index[:dim], tracer.position(given["index"], index, value(view).shape[dim]), *index[dim + 1 :])
+            index = along(self.node, index, tracer.position)
         else:
             index = window(self.node, index, tracer.ranges)
         return Store(self.result, _in_memory(view, index, PagedRanges(self.nodes), place, self.state)[1], stored)
@@ -122,7 +121,9 @@ def write_at(node: Node) -> Write | None:
         else:
             break
     fits = value(base).dtype in (*CONVERSION_TO, torch.uint8) and all(t.device == value(base).device for t in tensors)
-    return Write(node, written, base, result, frozenset(nodes), base) if fits else None
+    if not fits or may_overlap(value(base)):
+        return None
+    return Write(node, written, base, result, frozenset(nodes), base)
 
 
 def chained(writes: Sequence[Write], tracer: Tracer) -> list[Write]:

@@ -20,14 +20,14 @@ from .expressions import Call, arithmetic, call, unrounded
 from .indices import Lost, Ranges, pieces, renamed, unrolled, whole
 from .integers import in_range, integer_at, is_whole
 from .nodes import arguments, aten, is_cast, is_identity, is_number, is_tensor, source, value
-from .origins import MOVES, At, broadcast, gathered, is_move, origin, viewed_origin
+from .origins import MOVES, At, along, broadcast, gathered, is_move, origin, viewed_origin
 from .views import move_of
 
 CONVERSION_TO = {dtype: name for name, dtype in CONVERSIONS.items()}
 NORMS = {aten.native_layer_norm.default, aten._fused_rms_norm.default}
 SUMS = {aten.sum.dim_IntList, aten.mean.dim}
 VARIANCES = {aten.var.correction, aten.var_mean.correction}
-GATHERS = {aten.index.Tensor, aten._unsafe_index.Tensor, aten.embedding.default}
+GATHERS = {aten.index.Tensor, aten._unsafe_index.Tensor, aten.embedding.default, aten.gather.default}
 FILLED = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # with the place of the argument that is the value
 CONSTANTS = {aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default, *FILLED}
 CONJUGATES = {aten._conj.default, aten.conj_physical.default, aten._conj_physical.default}
@@ -63,7 +63,12 @@ def can_follow(node: Node) -> bool:
         constants = [given for name, given in arguments(node).items() if name in ("eps", "correction")]
         return value(source(node)).dtype in CONVERSION_TO and not any(isinstance(c, Node) for c in constants)
     if node.target in GATHERS:
-        return indexes_by_position(index_tensors(node)) and all(t.device == value(node).device for t in tensors)
+        fits = all(t.device == value(node).device for t in tensors)
+        fits &= node.target is not aten.gather.default or all(t.ndim for t in tensors)
+        return fits and indexes_by_position(index_tensors(node))
+    if node.target is aten.bmm.default:  # of 2 x 2 matrices and pairs
+        pairs = same(tensors[1].shape[2], 2) and any(same(size, 2) for size in tensors[0].shape[1:])
+        return pairs and all(t.dtype == tensors[0].dtype for t in tensors)
     if node.target in CONSTANTS:
         return is_number(_filling(node)) and math.isfinite(_filling(node))
     if is_move(node) or node.target in COMPLEX:
@@ -119,6 +124,9 @@ def reduced_axes(node: Node) -> list[int]:
 
 
 def index_tensors(gather: Node) -> list[Any]:
+    """One for each of the first axes, or None."""
+    if gather.target is aten.gather.default:
+        return [None] * (arguments(gather)["dim"] % max(value(gather).ndim, 1)) + [gather.args[2]]
     return [gather.args[1]] if gather.target is aten.embedding.default else list(gather.args[1])  # type: ignore[arg-type]
 
 
@@ -168,6 +176,8 @@ class Tracer:
         if node.target is aten.view.dtype:
             whole_at, place = self.ranges.divided(index[-1], value(source(node)).itemsize)
             return byte_of(self.at(source(node), (*index[:-1], whole_at)), value(source(node)).dtype, place)
+        if node.target is aten.gather.default:
+            return self.at(source(node), along(node, index, self.position), part)
         if node.target in GATHERS:
             return self.at(source(node), gathered(source(node), index_tensors(node), index, self.position), part)
         if node.target in CONSTANTS:
@@ -180,6 +190,7 @@ class Tracer:
             return self._complex(node, index, part)
         whole_op = source(node) if node.target is operator.getitem else node
         steps = self._norm if whole_op.target in NORMS else self._moment if whole_op.target in MOMENTS else None
+        steps = self._product if node.target is aten.bmm.default else steps
         dtype = value(node).dtype
         if is_cast(node):
             return self._operand(source(node), index, dtype)
@@ -275,6 +286,13 @@ class Tracer:
             return mean
         return self._variance(x, index, axes, mean, 1 if given["correction"] is None else given["correction"])
 
+    def _product(self, node: Node, whole_op: Node, index: At) -> Value:
+        (batch, row, column), dtype = index, _accumulated(value(node).dtype)
+        left: Any
+        left, right = node.args
+        pairs = [((left, (batch, row, at)), (right, (batch, at, column))) for at in map(Index.of, range(2))]
+        return _total("sum", [Value("mul", *(self._operand(*factor, dtype) for factor in pair)) for pair in pairs])
+
     def _norm(self, node: Node, whole_op: Node, index: At) -> Value:
         given, x, dtype = arguments(whole_op), source(whole_op), _accumulated(value(node).dtype)
         axes = list(range(len(index)))[-len(given["normalized_shape"]) :]
@@ -284,10 +302,10 @@ class Tracer:
         scale = Value("rsqrt", Value("add", self._variance(x, index, axes, mean), eps))
         result = self._operand(x, index, dtype)
         result = Value("mul", Value("sub", result, mean) if mean else result, scale)
-        for function, parameter in (("mul", given["weight"]), ("add", given.get("bias"))):
-            if parameter is not None:
-                result = Value(function, result, self._operand(parameter, broadcast(index, parameter), dtype))
-        return result
+        parameters = {name: given[name] for name in ("weight", "bias") if given.get(name) is not None}
+        operands = [self._operand(each, broadcast(index, each), dtype) for each in parameters.values()]
+        function = "fma" if len(operands) == 2 else "mul" if "weight" in parameters else "add"  # as in ATen's kernel
+        return Value(function, result, *operands) if operands else result
 
     def position(self, node: Node, index: At, size: Size) -> Index:
         """An element of an index tensor, for an axis of that size."""

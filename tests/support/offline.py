@@ -120,6 +120,7 @@ def build(code, capability=90):
             constants = meta["constants"] | config.kwargs
             ast = triton.compiler.ASTSource(tuner.fn, meta["signature"], constants, meta["configs"][0])
             options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+            options |= {"debug": True, "sanitize_overflow": False}  # which keeps the assertions
             built[name] = triton.compile(ast, GPUTarget("cuda", capability, 32), options)
     return built
 

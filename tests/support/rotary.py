@@ -82,6 +82,15 @@ def matrix_sum(x, cos, sin):
     return (matrices(cos, sin) * x.float().reshape(*x.shape[:-1], -1, 1, 2)).sum(-1).reshape(x.shape).to(x.dtype)
 
 
+def matrix_einsum(x, cos, sin):
+    turned = torch.einsum("...ij,...j->...i", matrices(cos, sin), x.float().unflatten(-1, (-1, 2)))
+    return turned.flatten(-2).to(x.dtype)
+
+
+def partners(x):
+    return (torch.arange(x.shape[-1], device=x.device) + x.shape[-1] // 2) % x.shape[-1]
+
+
 def in_place_halves(x, cos, sin):
     split, half = x.unflatten(-1, (2, -1)).float(), x.shape[-1] // 2
     out = split * cos[..., None, :half]
@@ -132,6 +141,9 @@ ROTATIONS = {
     "complex_in_fp64": lambda x, cos, sin: complex_product(x, cos, sin, torch.float64),
     "matrix_columns": matrix_columns,
     "matrix_sum": matrix_sum,
+    "matrix_product": lambda x, c, s: (matrices(c, s) @ x.float().unflatten(-1, (-1, 2, 1))).flatten(-3).to(x.dtype),
+    "matrix_einsum": matrix_einsum,
+    "gathered": narrow(lambda x, c, s: x * c + x.gather(-1, partners(x).expand_as(x)) * s),
     "in_place_halves": in_place_halves,
     "leading_part": part(narrow(half_split), leading=True),
     "trailing_part": part(neighbours, leading=False),

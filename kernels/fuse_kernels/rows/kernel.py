@@ -48,6 +48,7 @@ class Arithmetic:
             self.source.line("tl.debug_barrier()")
         for line in stores:  # a load cannot be moved in front of a store, so these come last
             self.source.line(line)
+        memory.write_checks()
 
     def _reduce_first(self, values: Sequence[Value]) -> None:
         """So that no loop over a row stands inside another."""
@@ -128,6 +129,8 @@ class Arithmetic:
         elif op == "div" and dtype == F32:
             shared = lanes_of(args[0]) and not lanes_of(args[1])
             text = f"{'divided' if shared else 'tl.div_rn'}({', '.join(texts)})"
+        elif op == "fma":
+            text = f"tl.fma({', '.join(texts)})"
         elif op == "where":
             text = f"tl.where({texts[0]} != 0, {texts[1]}, {texts[2]})"
         elif op in INFIX:

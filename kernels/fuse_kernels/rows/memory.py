@@ -39,6 +39,7 @@ class Memory:
         self.head = job.rows[-1]
         self.start: dict[str, int | str] = {self.head.name: 0, LANE: 0}
         self.known: dict[Hashable, Any] = {}
+        self.checks: list[str] = []  # of indices from data, yet to be written; accesses are masked meanwhile
         self.row_mask: str | None = None
         self.rows = self._rows(row, slot)
         self.top = len(source.lines) if tiling.early_loads and tiling.chunks != "looped" else None
@@ -112,11 +113,18 @@ class Memory:
                     self.start[LANE] = first
                     yield None
             else:
-                outside, self.start[LANE] = dict(self.known), self.source.name()
+                outside, earlier, self.start[LANE] = dict(self.known), len(self.checks), self.source.name()
                 steps = f"range(0, {self.source.fixed(lane.extent)}, {self.tiling.lanes})"
                 with self.source.block(f"for {self.start[LANE]} in {steps}"):
                     yield None
+                    self.write_checks(earlier)
                 self.known = outside
+
+    def write_checks(self, first: int = 0) -> None:
+        """Right behind early loads, where the branch keeps the assembler from putting off the load of an index."""
+        if self.checks[first:]:
+            self.source.line(f'tl.device_assert({" & ".join(self.checks[first:])}, "index out of bounds")', self.top)
+            del self.checks[first:]
 
     def _let(self, text: str) -> str:
         name = self.source.let(text, self.top)
@@ -133,13 +141,18 @@ class Memory:
 
     def _term(self, term: Var | Value) -> str:
         if isinstance(term, Value) and term.op in DIVISIONS:
-            size = self.source.fixed(term.args[1].constant, wide=True)
-            return self.once("term", term, lambda: self._let(f"{term.op}({self.index(term.args[0])}, {size})"))
+            return self.once("term", term, lambda: self._let(self._division(term.op, *term.args)))
         if isinstance(term, Value):
             return self._bounded(term)[0] if term.op in BOUNDED else f"{self.load(term)}.to(tl.int64)"
         if term.name == LANE:
             return f"{self._lanes()}.to(tl.int64)"
         return self.rows.get(term) or f"({self.start[term.name]} + {self._column()}).to(tl.int64)"
+
+    def _division(self, op: str, index: Index, size: Index) -> str:
+        if isinstance(divisor := size.constant, int) and not divisor & (divisor - 1):
+            step = f">> {divisor.bit_length() - 1}" if op == "quotient" else f"& {divisor - 1}"
+            return f"({self.index(index)}) {step}"
+        return f"{op}({self.index(index)}, {self.source.fixed(divisor, wide=True)})"
 
     def index(self, index: Index) -> str:
         """In 64 bits."""
@@ -159,7 +172,7 @@ class Memory:
             valid = self._let(f"({index} >= 0) & ({index} < {size})")
             if value.op == "wrap":
                 unused = f" | ~({mask})" if (mask := self.mask(value.args[0])) else ""
-                self.source.line(f'tl.device_assert({valid}{unused}, "index out of bounds")')
+                self.checks.append(f"({valid}{unused})")
             return index, valid
 
         return self.once("bounded", value, make)

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import hardware
 from ..op import Op, declare
 from ..plan import Plan
-from ..sizes import Size, dense_strides, hint, same
+from ..sizes import Size, dense_strides, hint, may_overlap, same
 from . import reference
 from .kernel import launch_for
 from .overwriting import overwritten
@@ -69,6 +69,8 @@ class Rows(Op):
             return "the order of a result must name each of its dimensions once"
         tensors = self.tensors(self.written())
         for name, tensor in tensors.items():
+            if name[0] == "y" and may_overlap(tensor):
+                return f"{name} is written to, so it must not share elements among its own"
             if tensor.dtype not in (*CONVERSIONS.values(), *(INTEGERS if name[0] == "x" else [torch.uint8])):
                 return f"the kernels take e4m3, fp16, bf16, fp32 and fp64, not {tensor.dtype}"
         return next(filter(None, (_fault(job, tensors) for job in self.parsed.jobs)), None)

@@ -47,6 +47,8 @@ def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
         wide = any(arg.op != "number" and of(arg).dtype == torch.float64 for arg in value.args)
         dtype = torch.float64 if wide else torch.float32
         args = [typed(arg, dtype) for arg in value.args]
+        if value.op == "fma":
+            return (args[0].double() * args[1] + args[2]).to(dtype)
         return args[1].where(args[0] != 0, args[2]) if value.op == "where" else FUNCTIONS[value.op](*args)
 
     @functools.cache

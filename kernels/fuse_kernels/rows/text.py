@@ -203,8 +203,8 @@ class _Reader:
             case ast.Call(func=ast.Name(id="byte"), args=[inner, place], keywords=[]):
                 if (converted := self.value(inner)).op in CONVERSIONS:
                     return Value("byte", converted, self.index(place))
-            case ast.Call(func=ast.Name(id="where"), args=[_, _, _] as args, keywords=[]):
-                return Value("where", *map(self.value, args))
+            case ast.Call(func=ast.Name(id="where" | "fma" as name), args=[_, _, _] as args, keywords=[]):
+                return Value(name, *map(self.value, args))
             case ast.BinOp(left=left, op=op, right=right) if type(op) in BINARY:
                 return Value(BINARY[type(op)], self.value(left), self.value(right))
             case ast.Call(func=ast.Name(id=name), args=[body, *over], keywords=[]) if name in REDUCTIONS and over:

@@ -72,7 +72,7 @@ def _width(job: Job) -> int:
     for store in {store.value: store for store in job.stores}.values():
         if lanes_of(store.value.args[0] if store.value.op == "byte" else store.place):  # not the bytes of a scale
             written[store.tensor] += sum(hint(lane.extent) for lane in lanes_of(store.place))
-    return max(*written.values(), *map(hint, row_extents(job)), 1)
+    return max([*written.values(), *map(hint, row_extents(job)), 1])
 
 
 def _held(job: Job) -> int:
@@ -89,10 +89,17 @@ def _pairs_neighbours(job: Job) -> bool:
     return any(identity(at.terms.get(lane, 0)) == 2 for at in indices for lane in lanes_of(at))
 
 
+def _gathers_its_own(job: Job) -> bool:
+    """Whether each row has a table's row to itself. More rows to a thread then share nothing, and only wait longer."""
+    return any(job.rows[-1] in at.free for load in job.gathers for at in load.args[1:] if not lanes_of(at))
+
+
 def _warps(job: Job, few: bool) -> int:
     held = _held(job)
     if held <= NARROW and few and _programs_at_most(job) == 1:
         return max(power_of_two(held * math.prod(hint(var.extent) for var in job.rows)) // 256, 1)
+    if held <= NARROW and not few and _gathers_its_own(job):
+        return 2
     if held <= NARROW:
         return 1 if _pairs_neighbours(job) and not few else 4  # a thread then reads the tables once for four heads
     if not (job.reductions and resident(job)):
@@ -130,6 +137,7 @@ def _tiling(job: Job, warps: int, few: bool) -> Tiling:
         lanes = _block(extents, 32, NARROW)
         small = few or warps == 1 or (any(extent % lanes for extent in extents) and width <= 64)
         rows = max(SMALLEST_TILE * (1 if small else 2), vectors) // power_of_two(width)
+        rows = max(rows // 2, 1) if _gathers_its_own(job) and (few or not small) else rows
     else:
         rows = 1 if few or width >= SMALLEST_TILE else 2
         lanes = _block(

@@ -88,8 +88,8 @@ class Index(_Keyed):
 
 
 class Value(_Keyed):
-    """A `number`, a `size`, a `load` of (tensor, index, ...), a conversion, a reduction, a `where`, a function, or a
-    `byte` of (conversion, index), which is one byte of that float's bits."""
+    """A `number`, a `size`, a `load` of (tensor, index, ...), a conversion, a reduction, a `where`, an `fma`, a
+    function, or a `byte` of (conversion, index), which is one byte of that float's bits."""
 
     def __init__(self, op: str, *args: Any) -> None:
         self.op, self.args, self.key = op, args, (op, repr(args) if op == "number" else args)
@@ -192,6 +192,11 @@ class Job:
     @property
     def loads(self) -> list[Value]:
         return [value for value in self.values if value.op == "load"]
+
+    @property
+    def gathers(self) -> list[Value]:
+        """The loads at an index from data."""
+        return [load for load in self.loads if any(part.op in BOUNDED for part in walk([load]))]
 
     @property
     def reductions(self) -> list[Value]:

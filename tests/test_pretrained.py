@@ -1,0 +1,33 @@
+"""Two models with real weights, forced on a CPU, as a new user would try them."""
+
+import pytest
+import torch
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+import fuse_pass
+
+pytestmark = pytest.mark.pretrained
+FORCED = fuse_pass.FusedBackend(force=True)
+
+
+def test_smollm2_generates_eagers_greedy_tokens():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    chat = [{"role": "user", "content": "Explain gravity in simple words."}]
+    prompt = AutoTokenizer.from_pretrained(name).apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    want = model.generate(**prompt, max_new_tokens=20, do_sample=False)
+    model.forward = torch.compile(model.forward, backend=FORCED)
+    with fuse_pass.record() as report:
+        assert torch.equal(model.generate(**prompt, max_new_tokens=20, do_sample=False), want)
+    assert report.fused == report.found
+    assert report.fused.keys() == {"qk_norm_rope", "rms_norm"}
+
+
+def test_dinov2_gives_eagers_features():
+    model, images = AutoModel.from_pretrained("facebook/dinov2-small"), torch.randn(2, 3, 224, 224)
+    with torch.no_grad(), fuse_pass.record() as report:
+        got, want = torch.compile(model, backend=FORCED)(images), model(images)
+    torch.testing.assert_close(got.last_hidden_state, want.last_hidden_state, rtol=1e-3, atol=1e-3)
+    assert report.fused["gated_residual"] == report.found["gated_residual"] >= 24
