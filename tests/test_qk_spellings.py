@@ -171,6 +171,28 @@ def test_norms_as_a_gpu_traces_them(name):
     assert result.work == ONE_OP
 
 
+@pytest.mark.parametrize("rotation", ["halves_in_fp32", "neighbours"])
+@pytest.mark.parametrize("width", [32, 64, 128])
+def test_a_layer_norm_of_a_head_has_atens_bits(width, rotation, kernels):
+    def fn(x, w, b, cos, sin):
+        return ROTATIONS[rotation](F.layer_norm(x.float(), (width,), w, b), cos, sin).to(BF16)
+
+    def given(tokens):
+        return [1 + randn(tokens, 8, width), *torch.randn(2, width), *torch.randn(2, tokens, 1, width)]
+
+    assert "var(" in fused(fn, *given(9), kernels=kernels).text
+    if kernels == "cuda":  # with two sums, about one element in 60000 differs
+        args = [arg.cuda() for arg in given(8192)]
+        assert (torch.compile(fn, backend="fuse_pass")(*args) != fn(*args)).sum() <= 2
+
+
+@pytest.mark.parametrize("name", ["matrix_columns", "half_tables", "matrix_product", "neighbours"])
+def test_tables_as_large_as_the_one_head(name):
+    x, tables = randn(3, 1, 16), torch.randn(2, 3, 1, 16)
+    result = fused(lambda x, cos, sin: ROTATIONS[name](rms(x).to(BF16), cos, sin), x, *tables)
+    assert result.report.fused == {"qk_norm_rope": 1}
+
+
 def composed(seed):
     draw = random.Random(seed)
     norm, rotation = draw.choice(list(NORMS)), draw.choice(list(ROTATIONS))

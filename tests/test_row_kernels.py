@@ -39,6 +39,14 @@ def test_the_widest_norms_across_heads(heads, width, kernel_device):
     check(head_rotation(2, heads, width, width, halves=True, across=True))
 
 
+@pytest.mark.parametrize(("width", "stored"), [(4, 4), (16, 16), (128, 128), (2048, 2048), (48, 48), (8, 64)])
+def test_moments_at_any_width(width, stored, kernel_device):
+    row = f"x0[h, j{width}], j{width}"
+    program = f"y0 = empty(fp32, [70, {stored}], [0, 1])\nfor h in rows(70):\n"
+    program += f"    y0[h, j{stored}] = (x0[h, j{stored}] - mean({row})) * var({row})"
+    check(Rows("test", [1 + torch.randn(70, 2048)], program, []))
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_tilings_for_many_rows(seed, kernel_device):
     """A card of one multiprocessor gives small tensors the launch shapes of large ones."""

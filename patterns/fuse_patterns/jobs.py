@@ -126,7 +126,7 @@ def _sharing_loads(job: Job) -> Job:
     def rebuilt(part: Value) -> Value:
         if part not in done and part.op != "load":
             again = Value(part.op, *(rebuilt(arg) if isinstance(arg, Value) else arg for arg in part.args))
-            done[part] = _resummed(again, loads, job.rows[-1]) if part.op in REDUCTIONS else again
+            done[part] = _resummed(again, loads, job.rows[-1]) if REDUCTIONS.get(part.op) else again
         return done.get(part, part)
 
     return Job(job.rows, tuple(Store(store.tensor, store.index, rebuilt(store.value)) for store in job.stores))

@@ -40,7 +40,7 @@ def rotation_at(node: Node) -> Rotation | None:
     if not (shared := [x for x in shared if 2 * numel(x) >= numel(node)]):
         return None
     nearest = [x for x in shared if not any(user in shared for user in _through_splits(x))]
-    return Rotation(max(nearest, key=lambda x: (numel(x), x)), node, frozenset(way))
+    return Rotation(max(nearest, key=lambda x: (numel(x) == numel(node), numel(x), x)), node, frozenset(way))
 
 
 def _through_splits(node: Node) -> list[Node]:

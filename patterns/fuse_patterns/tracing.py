@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 
 from fuse_kernels.rows.values import CONVERSIONS, FP8, HEAD, LANE, REDUCTIONS, Index, Value, Var, number, walk
-from fuse_kernels.sizes import Size, hint, same
+from fuse_kernels.sizes import Size, hint, identity, same
 
 from .expressions import Call, arithmetic, call, unrounded
 from .indices import Lost, Ranges, pieces, renamed, unrolled, whole
@@ -34,6 +34,7 @@ CONJUGATES = {aten._conj.default, aten.conj_physical.default, aten._conj_physica
 COMPLEX = {aten.view_as_complex.default, aten.view_as_real.default, aten.complex.default, *CONJUGATES}
 MAXIMA = {aten.amax.default, aten.max.dim}
 MOMENTS = SUMS | VARIANCES | MAXIMA
+HEAD_WIDTHS = (32, 64, 128)
 SHORT_SUM = 4  # terms; up to here a sum is written out
 
 
@@ -272,6 +273,18 @@ class Tracer:
 
         return self._mean(node, index, axes, square, correction)
 
+    def _moments(self, node: Node, index: At, axes: list[int]) -> tuple[Value, Value]:
+        """A LayerNorm's. One as narrow as a head is taken in ATen's order, unless fp8 hides the last bits anyway."""
+        mean = self._mean(node, index, axes, lambda x: x)
+        total = mean.args[0]
+        if total.op == "sum" and len(total.args) == 2 and identity(total.args[1].extent) in HEAD_WIDTHS and self._fine:
+            return Value("mean", *total.args), Value("var", *total.args)
+        return mean, self._variance(node, index, axes, mean)
+
+    @functools.cached_property
+    def _fine(self) -> bool:
+        return not any(is_tensor(node) and value(node).dtype == FP8 for node in self.inside)
+
     def _moment(self, node: Node, whole_op: Node, index: At) -> Value:
         given, x = arguments(whole_op), source(whole_op)
         rank = value(x).ndim
@@ -288,18 +301,21 @@ class Tracer:
 
     def _product(self, node: Node, whole_op: Node, index: At) -> Value:
         (batch, row, column), dtype = index, _accumulated(value(node).dtype)
-        left: Any
-        left, right = node.args
-        pairs = [((left, (batch, row, at)), (right, (batch, at, column))) for at in map(Index.of, range(2))]
-        return _total("sum", [Value("mul", *(self._operand(*factor, dtype) for factor in pair)) for pair in pairs])
+        factors: Any = node.args
+
+        def term(at: Index) -> Value:
+            left = self._operand(factors[0], (batch, row, at), dtype)
+            return Value("mul", left, self._operand(factors[1], (batch, at, column), dtype))
+
+        return Value("add", term(Index.of(0)), term(Index.of(1)))
 
     def _norm(self, node: Node, whole_op: Node, index: At) -> Value:
         given, x, dtype = arguments(whole_op), source(whole_op), _accumulated(value(node).dtype)
         axes = list(range(len(index)))[-len(given["normalized_shape"]) :]
         centred = whole_op.target is aten.native_layer_norm.default
-        mean = self._mean(x, index, axes, lambda x: x) if centred else None
+        mean, variance = self._moments(x, index, axes) if centred else (None, self._variance(x, index, axes, None))
         eps = number(torch.finfo(dtype).eps if given["eps"] is None else given["eps"])
-        scale = Value("rsqrt", Value("add", self._variance(x, index, axes, mean), eps))
+        scale = Value("rsqrt", Value("add", variance, eps))
         result = self._operand(x, index, dtype)
         result = Value("mul", Value("sub", result, mean) if mean else result, scale)
         parameters = {name: given[name] for name in ("weight", "bias") if given.get(name) is not None}

@@ -18,12 +18,14 @@ from .memory import Memory
 from .source import TYPES, Source
 from .steps import PACKED, amax, byte, divided, e4m3, larger, packed, product, quotient, remainder, scalar
 from .tiling import Tiling
-from .values import CONVERSIONS, FP8, REDUCTIONS, Job, Value, lanes_of, number, walk
+from .values import CONVERSIONS, FP8, MOMENTS, REDUCTIONS, Index, Job, Value, Var, lanes_of, number, walk
+from .welford import halved, merged, of_fours
 
 F32, F64 = torch.float32, torch.float64
 STEPS = {
     step.__name__: step
     for step in (amax, byte, divided, e4m3, function, larger, packed, product, quotient, remainder, rounded, scalar)
+    + (halved, merged, of_fours)
 }
 
 
@@ -111,6 +113,8 @@ class Arithmetic:
             return self.let(f"byte({self.held(args[0])}, {self.memory.index(args[1])})")
         if op == "size":
             return self.let(f"tl.zeros((1, 1), tl.float32) + {self.source.varying(args[0].constant)}")
+        if op in MOMENTS:
+            return self.memory.once("moments", Value("mean", *args), lambda: self._moments(*args))[MOMENTS.index(op)]
         if parts := _reductions(value):
             return self._reduce(parts, dtype)
         if op == "neg":
@@ -138,6 +142,28 @@ class Arithmetic:
         else:
             text = f"function({INSTRUCTIONS.index(op)}, {texts[0]}, {texts[-1]})"
         return self.let(text)
+
+    def _moments(self, body: Value, lane: Var) -> list[str]:
+        """In ATen's order if no value has to change threads for that, and otherwise by two sums."""
+        tiling, count = self.memory.tiling, lane.extent
+        halves_evenly = isinstance(count, int) and count >= tiling.lanes >= 4 and not count & (count - 1)
+        in_one_thread = min(self.memory.vector, tiling.rows * tiling.lanes // (32 * tiling.warps)) >= 4
+        if not (halves_evenly and in_one_thread and tiling.chunks == "held" and self._dtype(body) != F64):
+            mean = Value("div", Value("sum", body, lane), size := Value("size", Index.of(count)))
+            centred = Value("sub", body, mean)
+            return [self.held(mean), self.held(Value("div", Value("sum", Value("mul", centred, centred), lane), size))]
+        self._reduce_first([body])
+        pairs = [
+            self.let(f"of_fours(tl.broadcast_to({self.typed(body, F32)}, ({tiling.rows}, {tiling.lanes})))")
+            for _ in self.memory.lane_chunks(lane)
+        ]
+        while half := len(pairs) // 2:
+            partners = zip(pairs[:half], pairs[half:], strict=True)
+            pairs = [self.let(f"merged({a}[0], {a}[1], {b}[0], {b}[1])") for a, b in partners]
+        (pair,) = pairs
+        for _ in range((tiling.lanes // 8).bit_length()):
+            pair = self.let(f"halved({pair}[0], {pair}[1])")
+        return [f"{pair}[0]", f"{pair}[1]"]
 
     def _reduce(self, parts: list[Value], dtype: torch.dtype) -> str:
         memory, adds = self.memory, parts[0].op == "sum"

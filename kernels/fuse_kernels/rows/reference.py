@@ -74,7 +74,8 @@ def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
             )
         if part.op in REDUCTIONS:
             terms = torch.broadcast_tensors(*map(of, part.args))[0]
-            return getattr(terms, part.op)(list(map(axis, part.args[1:])), keepdim=True)
+            options = {"correction": 0} if part.op == "var" else {}
+            return getattr(terms, part.op)(list(map(axis, part.args[1:])), keepdim=True, **options)
         if part.op == "byte":
             whole, place = torch.broadcast_tensors(of(part.args[0]), of(part.args[1]))
             floats = whole.new_empty(*whole.shape, 1, dtype=CONVERSIONS[part.args[0].op]).copy_(whole[..., None])

@@ -22,6 +22,7 @@ from .values import (
     CONVERSIONS,
     DIVISIONS,
     LANE,
+    MOMENTS,
     REDUCTIONS,
     Index,
     Job,
@@ -210,7 +211,8 @@ class _Reader:
             case ast.Call(func=ast.Name(id=name), args=[body, *over], keywords=[]) if name in REDUCTIONS and over:
                 lane, *heads = map(self.variable, over)
                 reduction = Value(name, self.value(body), lane, *heads)
-                if lane.name == LANE and heads in ([], list(self.rows.values())[-1:]) and not lanes_of(reduction):
+                allowed = [[]] if name in MOMENTS else [[], list(self.rows.values())[-1:]]
+                if lane.name == LANE and heads in allowed and not lanes_of(reduction):
                     return reduction
             case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in FUNCTIONS or name in CONVERSIONS:
                 if len(args) == 1 + (name in TAKE_TWO):

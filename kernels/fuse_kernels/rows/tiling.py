@@ -90,7 +90,7 @@ def _pairs_neighbours(job: Job) -> bool:
 
 
 def _gathers_its_own(job: Job) -> bool:
-    """Whether each row has a table's row to itself. More rows to a thread then share nothing, and only wait longer."""
+    """Whether each row has a table's row to itself, and so waits for memory twice."""
     return any(job.rows[-1] in at.free for load in job.gathers for at in load.args[1:] if not lanes_of(at))
 
 
@@ -98,10 +98,8 @@ def _warps(job: Job, few: bool) -> int:
     held = _held(job)
     if held <= NARROW and few and _programs_at_most(job) == 1:
         return max(power_of_two(held * math.prod(hint(var.extent) for var in job.rows)) // 256, 1)
-    if held <= NARROW and not few and _gathers_its_own(job):
-        return 2
-    if held <= NARROW:
-        return 1 if _pairs_neighbours(job) and not few else 4  # a thread then reads the tables once for four heads
+    if held <= NARROW:  # with one warp, a thread reads the tables once for four heads
+        return 1 if (_pairs_neighbours(job) or _gathers_its_own(job)) and not few else 4
     if not (job.reductions and resident(job)):
         return 4
     if few:
@@ -137,7 +135,7 @@ def _tiling(job: Job, warps: int, few: bool) -> Tiling:
         lanes = _block(extents, 32, NARROW)
         small = few or warps == 1 or (any(extent % lanes for extent in extents) and width <= 64)
         rows = max(SMALLEST_TILE * (1 if small else 2), vectors) // power_of_two(width)
-        rows = max(rows // 2, 1) if _gathers_its_own(job) and (few or not small) else rows
+        rows = max(rows // 2, 1) if few and _gathers_its_own(job) else rows
     else:
         rows = 1 if few or width >= SMALLEST_TILE else 2
         lanes = _block(

@@ -17,7 +17,9 @@ LANE, HEAD = "j", "h"
 FP8 = torch.float8_e4m3fn
 CONVERSIONS = {"e4m3": FP8, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 # Of (value, variable, ...): over a lane variable and perhaps the head too. Each has the function that joins two.
-REDUCTIONS = {"sum": "add", "amax": "max"}
+# The MOMENTS run over a lane variable alone, in the order of ATen's LayerNorm where they can.
+MOMENTS = ("mean", "var")
+REDUCTIONS = {"sum": "add", "amax": "max"} | dict.fromkeys(MOMENTS, "")
 DIVISIONS = ("quotient", "remainder")  # of (index, size), as `//` and `%`
 BOUNDED = ("wrap", "within")  # of (index, size): an index from data. `wrap` is PyTorch's; `within` skips bad ones.
 
