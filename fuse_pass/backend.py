@@ -13,24 +13,24 @@ import fuse_kernels
 import fuse_patterns
 from fuse_kernels import hardware
 
-from . import earlier_reads, lowering, pipeline
+from . import earlier_reads, faults, lowering, pipeline
 from . import torch_internals as internals
 from .layout import uses_tf32
 from .options import Options, split
-from .report import Report, publish, recording
+from .report import Report, joined, publish, recording
 
 
 class FusedBackend:
     """A configured backend for `torch.compile`. An entry in `options=` overrides the argument of the same name.
 
     `force` rewrites every site, on any device, whether or not it pays. `disable` names families to leave alone,
-    or `layout` for the channels-last step.
+    or `layout` for the channels-last step. `verify` checks each rewritten site against eager at every call.
     """
 
     __name__ = "fuse_pass"
 
-    def __init__(self, *, force: bool = False, disable: str | Iterable[str] = ()) -> None:
-        self._options = Options().updated(force=force, disable=disable)
+    def __init__(self, *, force: bool = False, disable: str | Iterable[str] = (), verify: bool = False) -> None:
+        self._options = Options().updated(force=force, disable=disable, verify=verify)
 
     def __call__(
         self,
@@ -42,21 +42,16 @@ class FusedBackend:
     ) -> Callable[..., Any]:
         ours, theirs = split(self._options, options or {})
         settings, training = internals.inductor_settings(mode, theirs), _wants_gradients(module)
-        parts: list[Report] = []
-
-        def run(graph: Graph) -> None:
-            parts.append(pipeline.run(graph, ours, training))
-
+        faults.warn_if_untested()
+        compiled = report = None
         if ours.force or (not training and _has_supported_device(module)):
-            lowering.register()
-            key = _cache_key(ours, training)
-            compiled = internals.compile_with_pass(module, inputs, settings, run, earlier_reads.restore, key)
-        else:
-            compiled = internals.compile_stock(module, inputs, settings)
-        if recording() and not parts:  # a cache hit, or a graph that went to Inductor untouched
-            internals.trace_only(module, inputs, settings, run)
-        for part in parts:
-            publish(part)
+            compiled, report = _compile(module, inputs, settings, ours, training)
+        compiled = compiled or internals.compile_stock(module, inputs, settings)
+        if recording() and report is None:  # a cache hit, or a graph that went to Inductor untouched
+            report = analyse(module, inputs, settings, ours)
+        if report:
+            publish(report)
+            faults.warn(report)
         return compiled
 
     def reset(self) -> None:
@@ -70,17 +65,48 @@ class FusedBackend:
         return hash(self._options)
 
     def __repr__(self) -> str:
-        return f"FusedBackend(force={self._options.force}, disable={sorted(self._options.disable)})"
+        own = self._options
+        return f"FusedBackend(force={own.force}, disable={sorted(own.disable)}, verify={own.verify})"
 
 
 fused_backend = FusedBackend()
 
 
-def analyse(module: GraphModule, inputs: Sequence[Any]) -> Report:
-    """What `fused_backend` would report of a graph."""
-    report, training = Report(), _wants_gradients(module)
-    internals.trace_only(module, inputs, {}, lambda graph: report._extend(pipeline.run(graph, Options(), training)))
-    return report
+def _compile(
+    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], options: Options, training: bool
+) -> tuple[Callable[..., Any] | None, Report | None]:
+    """With our pass. After a fault there is no function, and after a cache hit no report."""
+    parts: list[Report] = []
+
+    def run(graph: Graph) -> None:
+        parts.append(pipeline.run(graph, options, training))
+
+    key = None if options.verify else _cache_key(options, training)
+    settings = settings | {"triton.cudagraphs": False} if options.verify else settings
+    try:
+        internals.require_all()
+        lowering.register()
+        compiled = internals.compile_with_pass(module, inputs, settings, run, earlier_reads.restore, key)
+    except Exception as error:
+        return None, _after(error, options)
+    return compiled, joined(parts) if parts else None
+
+
+def analyse(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], options: Options) -> Report:
+    """What a backend with those options would report of a graph."""
+    parts, training = [], _wants_gradients(module)
+    try:
+        internals.require_all()
+        internals.trace_only(module, inputs, settings, lambda g: parts.append(pipeline.run(g, options, training)))
+    except Exception as error:
+        return _after(error, options)
+    return joined(parts)
+
+
+def _after(error: Exception, options: Options) -> Report:
+    if options.verify or internals.is_control_flow(error):
+        raise error
+    return faults.whole_graph(error)
 
 
 def _tensors(nodes: Iterable[torch.fx.Node]) -> list[torch.Tensor]:

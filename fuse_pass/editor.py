@@ -2,8 +2,8 @@
 
 import dataclasses
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import Graph, Node
@@ -16,6 +16,7 @@ from fuse_patterns.views import Move
 
 from . import torch_internals as internals
 
+Check: TypeAlias = Callable[[Sequence[Node], Sequence[Node]], Sequence[Node]]  # from old and new nodes to those to use
 INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "seq_nr", "partitioner_tag", "custom", "from_node")
 
 

@@ -7,16 +7,19 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from . import faults
 from . import torch_internals as internals
 from .backend import analyse
-from .report import Report
+from .options import Options
+from .report import Report, joined
 
 _REACHED: contextvars.ContextVar[dict[int, Report]] = contextvars.ContextVar("fuse_pass_explained")
 
 
 def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """A graph reports when it runs, since Dynamo keeps it for the next `explain`."""
-    report = analyse(module, inputs)
+    report = analyse(module, inputs, {}, Options())
+    faults.warn(report)
 
     def run(*args: Any) -> Any:
         _REACHED.get()[id(report)] = report
@@ -34,7 +37,4 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             torch.compile(fn, backend=_backend)(*args, **kwargs)
     finally:
         _REACHED.reset(token)
-    report = Report()
-    for part in reached.values():
-        report._extend(part)
-    return report
+    return joined(reached.values())

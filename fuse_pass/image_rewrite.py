@@ -16,7 +16,7 @@ from fuse_patterns.sites import Site
 from fuse_patterns.sums import has_bias
 from fuse_patterns.views import Move, Moves, inverse
 
-from .editor import Editor, after_moves
+from .editor import Check, Editor, after_moves
 from .layout import Layout
 
 
@@ -78,7 +78,7 @@ def with_fake_tensors(op: ImageOp) -> ImageOp:
     return _resolved(op, lambda operand: after_moves(value(operand.node), operand.moves))
 
 
-def insert(editor: Editor, site: Site, op: ImageOp) -> None:
+def insert(editor: Editor, site: Site, op: ImageOp, check: Check) -> None:
     end, kept, device = site.end, site.total.kept, value(site.end).device
     biased = {node: _split_bias(editor, node) for node in dict.fromkeys(o.node for o in site.operands if o.unbiased)}
 
@@ -94,6 +94,8 @@ def insert(editor: Editor, site: Site, op: ImageOp) -> None:
         replacements.append((biased.get(kept, kept), editor.moved(end, extras[0], inverse(site.total.moves))))
     for tail in site.placement.tails if site.placement else ():
         replacements.insert(1, (tail, extras[-1]))
+    olds, news = zip(*replacements, strict=True)
+    replacements = list(zip(olds, check(olds, news), strict=True))
     for old, new in replacements:
         if old not in editor.erased:
             editor.replace(old, new)

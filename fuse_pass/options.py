@@ -19,12 +19,14 @@ CAN_DISABLE = (*FAMILIES, LAYOUT)
 class Options:
     force: bool = False
     disable: frozenset[str] = frozenset()
+    verify: bool = False
 
     def updated(self, **changes: Any) -> "Options":
         """Raises on a value that makes no sense."""
-        force, disable = changes.get("force", self.force), changes.get("disable", self.disable)
-        if not isinstance(force, bool):
-            raise TypeError(f"{PREFIX}force must be True or False, not {force!r}")
+        disable = changes.pop("disable", self.disable)
+        for name, flag in changes.items():
+            if not isinstance(flag, bool):
+                raise TypeError(f"{PREFIX}{name} must be True or False, not {flag!r}")
         if isinstance(disable, str):
             disable = disable.replace(",", " ").split()
         if not isinstance(disable, Iterable):
@@ -32,7 +34,7 @@ class Options:
         names = list(disable)
         if unknown := [name for name in names if name not in CAN_DISABLE]:
             raise ValueError(f"{PREFIX}disable: unknown family {unknown[0]!r}; the names are {', '.join(CAN_DISABLE)}")
-        return Options(force, frozenset(names))
+        return dataclasses.replace(self, disable=frozenset(names), **changes)
 
 
 NAMES = [PREFIX + field.name for field in dataclasses.fields(Options)]

@@ -1,6 +1,8 @@
 """The pass over one graph: recognise each site, decide it, rewrite it; then settle the layouts."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from typing import Any, TypeVar
 
 from torch.fx import Graph, Node
 
@@ -10,9 +12,9 @@ from fuse_patterns.nodes import value
 from fuse_patterns.row_sites import RowSite
 from fuse_patterns.sites import Site
 
-from . import image_costs, image_rewrite, masks, policy, row_costs, row_rewrite
+from . import faults, image_costs, image_rewrite, masks, policy, row_costs, row_rewrite, verifying
 from . import torch_internals as internals
-from .editor import Editor
+from .editor import Check, Editor
 from .layout import Layout
 from .options import LAYOUT, NORM_ACT, Options
 from .policy import Decision
@@ -20,11 +22,16 @@ from .real_tables import RealTables
 from .report import Outcome, Report, SiteReport, source_line
 
 Recogniser = Callable[[Node, Collection[Node]], RowSite | None]
+Found = TypeVar("Found")
+FAILED = Decision(False, "a fault in fuse_pass")
 DISABLED = Decision(False, "disabled by fuse_pass.disable")
 
 
 def run(graph: Graph, options: Options, training: bool) -> Report:
-    """Sites are taken one at a time, so that each is recognised in the graph that the earlier ones have left."""
+    """Sites are taken one at a time, so that each is recognised in the graph that the earlier ones have left.
+
+    A fault that only reads the graph ends up in the report. After one that is raised, the graph is of no use.
+    """
     state = _Pass(graph, options, training)
     state.image_sites()
     state.row_sites(qk_norm_rope.site_at)  # larger patterns first
@@ -33,6 +40,7 @@ def run(graph: Graph, options: Options, training: bool) -> Report:
     state.row_sites(residual_stream.site_at)
     state.share_masks()
     state.settle_layouts()
+    graph.lint()
     return state.report
 
 
@@ -50,9 +58,26 @@ class _Pass:
         outcome: Outcome = "fused" if decision.fuse else "left"
         self.report.sites.append(SiteReport(family, source, outcome, decision.reason))
 
+    def _reading(self, step: Callable[..., Found], node: Node, *args: Any) -> Found | None:
+        """A step at `node` that edits nothing, so that the pass can go on if it fails."""
+        try:
+            return step(*args)
+        except Exception as error:
+            if self.options.verify or internals.is_control_flow(error):
+                raise
+            self.report._faults.append(error)
+            self.report._notes.append(f"{source_line(node)} was left to Inductor after {faults.reason(error)}")
+            return None
+
+    def _check(self, anchors: Iterable[tuple[str, Node]]) -> Check:
+        if not self.options.verify:
+            return lambda olds, news: news
+        name = " or ".join(dict.fromkeys(f"the {family} site at {source_line(node)}" for family, node in anchors))
+        return partial(verifying.checked, self.editor, name)
+
     def image_sites(self) -> None:
         for node in self._unclaimed():
-            if site := norm_act.site_at(node):
+            if site := self._reading(norm_act.site_at, node, node):
                 self.claimed.update(site.anchors, site.chain.nodes)
                 sources = list(map(source_line, site.anchors))
                 decision = DISABLED if NORM_ACT in self.options.disable else self._attempt(site)
@@ -68,7 +93,7 @@ class _Pass:
             return Decision(False, reason)
         decision = policy.decide(image_costs.costs(site, fake), self.options, self.training)
         if decision.fuse:
-            image_rewrite.insert(self.editor, site, op)
+            image_rewrite.insert(self.editor, site, op, self._check((NORM_ACT, node) for node in site.anchors))
         return decision
 
     def claim_disabled_cores(self) -> None:
@@ -82,23 +107,26 @@ class _Pass:
         """A site waits for the next, with which it may share a launch, as q does with k."""
         waiting: RowSite | None = None
         for node in self._unclaimed():
-            site = site_at(node, self.claimed)
+            site = self._reading(site_at, node, node, self.claimed)
             if site and waiting and not row_costs.should_share_a_launch(waiting, site):
-                row_rewrite.insert(self.editor, self.tables, waiting)
+                self._insert(waiting)
                 waiting = None
                 if not (
                     self.editor.erased.isdisjoint([*site.nodes, *site.needs]) and (site.lost or site.is_one_step())
                 ):
-                    site = site_at(node, self.claimed)
+                    site = self._reading(site_at, node, node, self.claimed)
             if site:
-                decision = self._decide(site)
+                decision = self._reading(self._decide, node, site) or FAILED
                 for family, anchor in site.anchors:
                     self._record(family, source_line(anchor), decision)
                 self.claimed.update(site.nodes)
                 if decision.fuse:
                     waiting = waiting.joined(site) if waiting else site
         if waiting:
-            row_rewrite.insert(self.editor, self.tables, waiting)
+            self._insert(waiting)
+
+    def _insert(self, site: RowSite) -> None:
+        row_rewrite.insert(self.editor, self.tables, site, self._check(site.anchors))
 
     def _decide(self, site: RowSite) -> Decision:
         if site.family in self.options.disable:

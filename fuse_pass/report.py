@@ -5,7 +5,7 @@ import contextvars
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -27,6 +27,7 @@ class SiteReport:
 class Report:
     sites: list[SiteReport] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list, repr=False)  # on whole graphs
+    _faults: list[Exception] = field(default_factory=list, repr=False)  # ours, after which Inductor took over
 
     @property
     def found(self) -> Counter[str]:
@@ -39,12 +40,20 @@ class Report:
     def _extend(self, other: "Report") -> None:
         self.sites += other.sites
         self._notes += other._notes
+        self._faults += other._faults
 
     def __str__(self) -> str:
         lines = [f"{family}: {self.fused[family]} of {count} sites fused" for family, count in self.found.items()]
         for site, count in Counter(self.sites).items():
             lines.append(f"{count:4} x {site.family} {site.outcome} at {os.path.basename(site.source)}: {site.reason}")
         return "\n".join([*(lines or ["no sites found"]), *dict.fromkeys(self._notes)])
+
+
+def joined(parts: Iterable[Report]) -> Report:
+    report = Report()
+    for part in parts:
+        report._extend(part)
+    return report
 
 
 _OPEN: contextvars.ContextVar[tuple[Report, ...]] = contextvars.ContextVar("fuse_pass_reports", default=())

@@ -14,7 +14,7 @@ from fuse_patterns.nodes import aten, value
 from fuse_patterns.row_sites import RowSite
 
 from . import torch_internals as internals
-from .editor import Editor
+from .editor import Check, Editor
 from .real_tables import RealTables
 
 
@@ -41,7 +41,7 @@ def with_fake_tensors(site: RowSite) -> Rows:
     return _op(site, real, lambda size: size, value)
 
 
-def insert(editor: Editor, tables: RealTables, site: RowSite) -> None:
+def insert(editor: Editor, tables: RealTables, site: RowSite, check: Check) -> None:
     last = max(site.results)
     device = value(last).device
 
@@ -61,5 +61,5 @@ def insert(editor: Editor, tables: RealTables, site: RowSite) -> None:
 
     op = _op(site, tensor, lambda size: editor.size(last, size), empty)
     news = editor.call_in_place(last, op) if op.mutates else editor.call_op(last, op)
-    for old, new in sorted(zip(site.results, news, strict=True), reverse=True):
+    for old, new in sorted(zip(site.results, check(site.results, news), strict=True), reverse=True):
         editor.replace(old, new)

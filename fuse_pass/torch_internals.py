@@ -9,31 +9,48 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import pgo
-from torch._dynamo.backends.common import aot_autograd
-from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
-from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
-from torch._inductor import config, ir, lowering
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
+from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.graph import GraphLowering
-from torch._inductor.utils import convert_shape_to_symint
-from torch._inductor.virtualized import V
-from torch._prims_common import suggest_memory_format
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from fuse_patterns.nodes import PAD_MODES
+
+_missing: ImportError | None = None
+try:  # stock Inductor needs none of these
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo import pgo
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2 as functionalised  # noqa: F401
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
+    from torch._inductor import ir, lowering
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.utils import convert_shape_to_symint
+    from torch._inductor.virtualized import V
+    from torch._prims_common import suggest_memory_format
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+except ImportError as error:
+    _missing, CustomGraphPass = error, object  # type: ignore[assignment, misc]
 
 aten = torch.ops.aten
 tree_leaves = pytree.tree_leaves
 Step = Callable[[Graph], None]
 
 # Options and compilation
+
+
+def require_all() -> None:
+    if _missing:
+        raise ImportError(f"torch {torch.__version__} lacks a private API that fuse_pass needs: {_missing}")
+
+
+def is_control_flow(error: Exception) -> bool:
+    """Whether Dynamo raised it to start again or to give up, and must see it."""
+    return isinstance(error, RestartAnalysis | SkipFrame)
 
 
 def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +102,7 @@ class _Decompositions(dict):
 class _ChainedPass(CustomGraphPass):
     """Steps of ours, then the user's own pass for that hook."""
 
-    def __init__(self, ours: Sequence[Step], key: str, theirs: Any) -> None:
+    def __init__(self, ours: Sequence[Step], key: str | None, theirs: Any) -> None:
         self.ours, self.key = ours, key
         self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] * (theirs is not None)
 
@@ -101,7 +118,7 @@ class _ChainedPass(CustomGraphPass):
 
     def uuid(self) -> Any:
         keys = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.theirs]
-        return (self.key, *keys) if all(keys) else None  # a pass with no key turns the caches off, as it would alone
+        return (self.key, *keys) if self.key and all(keys) else None  # a pass with no key turns the caches off
 
 
 def compile_stock(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
@@ -109,9 +126,9 @@ def compile_stock(module: GraphModule, inputs: Sequence[Any], settings: dict[str
 
 
 def compile_with_pass(
-    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Step, finish: Step, key: str
+    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Step, finish: Step, key: str | None
 ) -> Any:
-    """`run` edits each functional ATen graph, and `finish` follows Inductor's own passes. A cache hit runs neither."""
+    """Unless a cache has `key`, `run` edits each functional ATen graph, and `finish` follows Inductor's passes."""
     patches = {"static_launch_user_defined_triton_kernels": True} | settings
     hooks: dict[str, list[Step]] = {
         "joint_custom_pre_pass": [run, decompose_kept_whole],  # the user's pass was written for a decomposed graph
@@ -183,9 +200,6 @@ def faking(values: Any) -> Iterator[None]:
     mode = torch._guards.detect_fake_mode(tree_leaves(values)) or contextlib.nullcontext()
     with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
         yield
-
-
-functionalised = auto_functionalized_v2
 
 
 def mutated(name: str, targets: Sequence[Node]) -> dict[str, Any]:

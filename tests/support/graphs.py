@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from fuse_pass import pipeline, torch_internals
+from fuse_pass import faults, pipeline, torch_internals
 from fuse_pass.options import Options
 from fuse_pass.report import Report
 from tests.support.checking import Trap, check
@@ -46,7 +46,7 @@ def rewriting(options=FORCE, run=True):
 
     def rewrite(module, _):
         result.report._extend(pipeline.run(module.graph, options, training=False))
-        module.graph.lint()
+        faults.warn(result.report)
         result.text = text_of(module.graph)
         torch_internals.decompose_kept_whole(module.graph)
         module.recompile()

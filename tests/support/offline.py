@@ -8,6 +8,7 @@ import linecache
 import os
 import re
 import types
+import warnings
 from unittest import mock
 
 import torch
@@ -32,6 +33,9 @@ class Generated(BaseException):
 def pretend_gpu():
     from torch._dynamo.device_interface import CudaInterface
 
+    from fuse_pass.faults import FusePassWarning
+
+    warnings.simplefilter("error", FusePassWarning)
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
     torch.cuda.get_device_properties = lambda *_: CARD

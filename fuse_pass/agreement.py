@@ -1,0 +1,32 @@
+"""Whether a result is as near to eager's as another order of summation would leave it."""
+
+import torch
+from torch import Tensor
+
+TIMES_EAGERS_ERROR = 3
+STEPS = 16  # of fp32, for an eager result that happens to be exact
+NEAR_BYTES = 0.03  # the share that may differ a little: a key by a step of fp8, a scale in its last bits
+FAR_BYTES = 0.001  # and by more: the scale of a token whose largest value was rounded the other way
+NEAR_A_QUANTISER = 2**-6  # two steps of bf16
+
+
+def difference(got: Tensor, want: Tensor, exact: Tensor | None, before: Tensor | None) -> str | None:
+    """`exact` has no roundings, and so shows eager's own error. `before` is a cache without what was written."""
+    if want.itemsize == 1:
+        got, want = got.view(torch.uint8), want.view(torch.uint8)
+        written = want.numel() if before is None else int((want != before.view(torch.uint8)).sum())
+        gaps = (got - want)[got != want].view(torch.int8).int().abs()
+        explained = len(gaps) <= 4 + NEAR_BYTES * written and (gaps > STEPS).sum() <= 3 + FAR_BYTES * written
+        return None if explained else f"{len(gaps)} bytes, where it writes {written}"
+    step = torch.finfo(torch.promote_types(want.dtype, torch.float32)).eps
+    got, want, finite = got.double(), want.double(), want.isfinite()
+    if wrong := int((~torch.isclose(got, want, equal_nan=True) & ~(finite & got.isfinite())).sum()):
+        return f"{wrong} values are NaN or infinite in only one of them"
+    for order, name in ((2, "norm"), (torch.inf, "largest element")) if want.numel() else ():
+        gap, size, error = (
+            torch.linalg.vector_norm(part.where(finite, 0).nan_to_num(0, 0, 0), order).item()
+            for part in (got - want, want, NEAR_A_QUANTISER * want if exact is None else want - exact)
+        )
+        if gap > (allowed := TIMES_EAGERS_ERROR * error + STEPS * step * size):
+            return f"the {name} of the difference is {gap:.3g}, and rounding explains {allowed:.3g}"
+    return None

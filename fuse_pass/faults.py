@@ -1,0 +1,49 @@
+"""A fault of ours costs speed, never the compilation: the site or the graph goes to Inductor, and the user is told."""
+
+import functools
+import os
+import traceback
+import warnings
+
+import torch
+
+from .report import Report
+
+TESTED = ((2, 11), (2, 16))  # the first and the last release of torch
+
+
+class FusePassWarning(UserWarning):
+    """The tests turn it into an error."""
+
+
+def reason(error: BaseException) -> str:
+    """For the report, with the place of the first cause."""
+    error = getattr(error, "inner_exception", error)
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+    return f"a fault in fuse_pass{place}: {type(error).__name__}: {(str(error).splitlines() or [''])[0][:200]}"
+
+
+def whole_graph(error: Exception) -> Report:
+    return Report(_notes=[f"a graph was left to Inductor after {reason(error)}"], _faults=[error])
+
+
+def warn(report: Report) -> None:
+    """Once, however many layers met the fault."""
+    for error in report._faults[:1]:
+        warning = FusePassWarning(
+            f"Some work was left to stock Inductor after {reason(error)}. The results are not affected. "
+            "The option fuse_pass.verify raises the error instead."
+        )
+        warning.__cause__ = error
+        warnings.warn(warning, stacklevel=2)
+
+
+@functools.cache
+def warn_if_untested() -> None:
+    if not TESTED[0] <= tuple(map(int, torch.__version__.split(".")[:2])) <= TESTED[1]:
+        releases = " to ".join("{}.{}".format(*release) for release in TESTED)
+        message = (
+            f"fuse_pass was tested with torch {releases}, not {torch.__version__}; check it with fuse_pass.verify."
+        )
+        warnings.warn(message, UserWarning, stacklevel=2)

@@ -1,0 +1,106 @@
+"""The option verify: silent on right rewrites, and loud on a wrong kernel or a wrong matcher."""
+
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+
+import fuse_pass
+from benchmarks.models import randn
+from benchmarks.subgraphs import half_split, rms
+from fuse_kernels.group_norm import GroupNorm
+from fuse_kernels.rows.op import Rows
+from fuse_pass import FusedBackend
+from fuse_pass.options import Options
+from fuse_pass.verifying import VerificationError
+from fuse_patterns import expressions
+from fuse_patterns.nodes import aten
+from tests.support.checking import Trap, check
+from tests.support.graphs import rewriting
+from tests.support.serving import indexer
+from tests.support.traps import TRAPS, needs_gpu
+
+VERIFY = FusedBackend(force=True, verify=True)
+
+
+def attention(x, w, cos, sin):
+    return half_split(w * rms(x).to(x.dtype), cos, sin)
+
+
+def block(x, weight, bias):
+    return F.conv2d(F.silu(F.group_norm(F.conv2d(x, weight, bias, padding=1), 4)), weight)
+
+
+CASES = {
+    "qk_norm_rope": lambda: (attention, (randn(6, 4, 32), randn(32), randn(6, 1, 32), randn(6, 1, 32))),
+    "norm_act": lambda: (block, (randn(2, 16, 9, 9), randn(16, 16, 3, 3) / 8, randn(16))),
+    "indexer_k": lambda: indexer("byte_indices"),
+}
+
+
+def run(family, device, **how):
+    fn, args = CASES[family]()
+    with torch.no_grad(), fuse_pass.record() as report:
+        torch.compile(fn, backend=VERIFY, **how)(*(arg.to(device) for arg in args))
+    return report
+
+
+ON_EACH = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@ON_EACH
+@pytest.mark.parametrize("family", CASES)
+def test_a_right_rewrite_passes_with_no_cache_and_no_cuda_graph(family, where):
+    counters.clear()
+    assert run(family, where, mode="reduce-overhead").fused == {family: 1}
+    assert not counters["inductor"]["fxgraph_cache_miss"] + counters["inductor"]["fxgraph_cache_hit"]
+
+
+@ON_EACH
+@pytest.mark.parametrize(
+    ("family", "kind", "spoil"),
+    [
+        ("qk_norm_rope", Rows, lambda op: {"program": op.program.replace("/ 32.0", "/ 30.0")}),
+        ("indexer_k", Rows, lambda op: {"program": op.program.replace("-448.0", "-100.0")}),
+        ("indexer_k", Rows, lambda op: {"program": op.program.replace("byte(fp32(", "byte(fp32(1.1 * ")}),
+        ("norm_act", GroupNorm, lambda op: {"groups": 2}),
+    ],
+)
+def test_a_wrong_kernel_is_caught(family, kind, spoil, where, monkeypatch):
+    def spoiled(right):
+        def wrong(op, *args):
+            vars(op).update(spoil(op))
+            vars(op).pop("parsed", None)
+            return right(op, *args)
+
+        return wrong
+
+    for path in ("plan", "reference"):
+        monkeypatch.setattr(kind, path, spoiled(getattr(kind, path)))
+    with pytest.raises(VerificationError, match=rf"the {family} site at .*\.py:\d+ differs from eager"):
+        run(family, where)
+
+
+@ON_EACH
+def test_a_wrong_matcher_is_caught_at_its_line(where, monkeypatch):
+    monkeypatch.setitem(expressions.SPELLINGS, aten.neg.default, lambda input: expressions.call("abs", input))
+    line = inspect.getsourcelines(rms)[1] + 2
+    with pytest.raises(VerificationError, match=rf"the qk_norm_rope site at .*subgraphs.py:{line} differs"):
+        run("qk_norm_rope", where)
+
+
+@pytest.mark.parametrize("name", [name for name in TRAPS if not needs_gpu(TRAPS[name])])
+def test_no_trap_raises_a_false_alarm(name):
+    trap = TRAPS[name]()
+    if trap.grad:
+        return check(trap, VERIFY)
+    backend, result = rewriting(Options(force=True, verify=True))
+    check(trap, backend)
+    assert ("verify" in result.calls) == bool(result.report.fused)
+
+
+def test_symbolic_sizes(device):
+    calls = [(randn(n, 4, 32), randn(32), randn(n, 1, 32), randn(n, 1, 32)) for n in (6, 9)]
+    check(Trap(attention, calls, compile_kwargs={"dynamic": True}, one_graph=True), VERIFY)
