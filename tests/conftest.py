@@ -15,6 +15,12 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 def pytest_addoption(parser):
     parser.addoption("--survey", action="store_true", help="also run the pass on every model of the survey")
     parser.addoption("--pretrained", action="store_true", help="also download two small models and run them")
+    parser.addoption("--seeds", default="0:24", help="the range of the fuzzer's seeds")
+
+
+def pytest_configure(config):
+    """Not in pyproject.toml, which would import the kernels before the interpreter is chosen."""
+    config.addinivalue_line("filterwarnings", "error::fuse_pass.faults.FusePassWarning")
 
 
 def pytest_collection_modifyitems(config, items):
