@@ -21,6 +21,8 @@ from .entry import entry_for
 def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
     """The op's results, or None to have it called whole."""
     given: Any = kind(*args, **kwargs)  # with Inductor's buffers for tensors
+    for name in kind.mutates:
+        internals.finish_reads(getattr(given, name))
     leaves = internals.tree_leaves(given.arguments())
     device = max((buffer.get_device() for buffer in filter(internals.is_buffer, leaves)), key=lambda d: d.type != "cpu")
     if hardware.unsupported(device):

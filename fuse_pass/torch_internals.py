@@ -346,6 +346,19 @@ def _is_product(buffer: Any) -> bool:
     return isinstance(buffer.data, ir.StorageBox) and isinstance(buffer.data.data, ir.ExternKernelOut)
 
 
+def finish_reads(targets: Sequence[Any]) -> None:
+    """Before a write to these buffers, compute whatever reads their views in a dtype of another size.
+
+    Under torch 2.11 such a view is a buffer of its own, and Inductor would read it after the write.
+    """
+    if V.graph.current_node.graph.find_nodes(op="call_function", target=aten.view.dtype):
+        sharing = {name for target in targets for name in target.get_read_names()}
+        for buffer in list(V.graph.buffers):
+            if not sharing.isdisjoint(buffer.get_inputs_that_alias_output()):
+                sharing.add(buffer.get_name())
+                V.graph.mark_buffer_mutated(buffer.get_name())
+
+
 def in_memory_of(buffer: Any, like: torch.Tensor) -> Any:
     shape, strides = (list(map(_expression, sizes)) for sizes in (like.shape, like.stride()))
     return lowering.as_strided(buffer, shape, strides)

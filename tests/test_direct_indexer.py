@@ -152,3 +152,15 @@ def test_both_capture_in_a_cuda_graph():
     graph.replay()
     assert_stored(given, want)
     assert_same(got, keys(**for_keys(given)).to(BF16))
+
+
+@pytest.mark.gpu
+def test_the_last_slots_of_a_cache_of_over_4_gib():
+    with torch.device("cuda"):
+        given, large = arguments([0, 63, 64, 319], 64), torch.zeros(2**19 + 2**16, 64 * 132, dtype=U8)
+    given["cache"].zero_()
+    fused_k_indexer_norm_rope_store(**given)
+    slots = given["out_cache_loc"] + (len(large) - PAGES) * 64
+    fused_k_indexer_norm_rope_store(**given | {"cache": large, "out_cache_loc": slots})
+    assert torch.equal(large[-PAGES:], given["cache"])
+    assert not any(part.any() for part in large[:-PAGES].split(2**16))

@@ -47,6 +47,20 @@ def test_direct_calls_build(pretending):
     assert pretending(direct_builds) == [1, 1, 1]
 
 
+def early_launches():
+    def waits(rows):
+        (launch,) = add_layer_norm(rows, 128).plan(132).launches
+        built = launch.kernel.warmup(*launch.args[:-1], launch.early, grid=(1,), num_warps=launch.warps)
+        before, waiting, _ = built.asm["ptx"].partition("griddepcontrol.wait")
+        return bool(waiting) and "ld.global" not in before
+
+    return [waits(16), waits(2**16)]
+
+
+def test_only_a_small_launch_starts_early_and_it_waits_before_it_reads(pretending):
+    assert pretending(early_launches) == [True, False]
+
+
 def static_cache():
     given = (*(randn(2, 3, heads, 16) for heads in (4, 2, 2)), randn(16), randn(3, 16), randn(3, 16))
     return decode, (*given, randn(2, 2, 9, 16), randn(2, 2, 9, 16), torch.tensor(5))

@@ -121,6 +121,40 @@ def test_a_negative_slot_counts_from_the_end(store, kernels):
     assert_one_op(stored(*indexer(store, slots=[-1, 3, -40, -9]), kernels))
 
 
+@pytest.mark.parametrize("store", ["byte_indices", "retyped", "unflattened"])
+def test_a_page_of_symbolic_width(store, kernels):
+    assert_one_op(stored(*indexer(store), kernels, dynamic=True))
+
+
+def test_keys_and_scales_as_two_views_of_one_page(kernels):
+    def store(values, scales, slots, keys, their_scales):
+        keys[slots // 8, slots % 8], their_scales[slots // 8, slots % 8] = values.view(U8), scales.view(U8)
+
+    def fn(*args):
+        store(*quantised(*args), *args[5:])
+
+    *args, cache = (arg.to(kernels) for arg in indexer("retyped")[1])
+    views = (cache[:, : 8 * WIDTH].view(-1, 8, WIDTH), cache[:, 8 * WIDTH :].view(-1, 8, 4))
+    assert_one_op(stored(fn, (*args, *views), kernels))
+
+
+@pytest.mark.parametrize(
+    ("slots", "left"),
+    [
+        (lambda at, table: table[at % 2, at // 16] * 8 + at % 8, set()),
+        (lambda at, table: table[0].gather(0, at // 16) * 8 + at % 8, set()),
+        (lambda at, table: torch.cat([at[3:], at[:3]]), {"cat"}),
+        (lambda at, table: (at[:, None] > at).sum(1), {"gt", "sum"}),
+        (lambda at, table: ((at.int() * 1000000007) % 37).long(), {"mul", "remainder"}),  # it overflows
+    ],
+)
+def test_slots_that_are_computed(slots, left, kernels):
+    fn, (*args, _, cache, scales) = indexer("assigned")
+    given = (*args, torch.tensor([9, 0, 39, 18, 20, 37]), torch.tensor([[4, 0, 2], [1, 3, 0]]), cache, scales)
+    result = stored(lambda *args: fn(*args[:5], slots(*args[5:7]), *args[7:]), given, kernels)
+    assert set(result.work) - {"indexer_k", "copy_", "convert_element_type"} == left
+
+
 def test_special_values(kernels):
     fn, (projected, weight, bias, *others) = indexer("assigned", "floor_on_the_scale", "rms_norm")
     projected[0], projected[1, 3], projected[2, 20], projected[3, 17] = 0.0, torch.nan, torch.inf, -0.0
@@ -281,6 +315,25 @@ def between_reads():
         return before, args[-1][:, 0].clone()
 
     return read, args
+
+
+def scales_before_and_after():
+    """Under torch 2.11, Inductor does not know a view in another dtype for the cache."""
+    fn, args = everywhere("retyped")
+
+    def scales(slots, cache):
+        return cache[:, 8 * WIDTH :].view(torch.float32)[slots // 8, slots % 8]
+
+    def change(*args):
+        before = scales(*args[-2:])
+        fn(*args)
+        return [scales(*args[-2:]) - before]
+
+    return change, args
+
+
+def test_a_read_in_another_dtype_stays_in_front_of_the_store(device):
+    assert_same_bytes(*scales_before_and_after(), fuse_pass.FusedBackend(force=True))
 
 
 CASES = {name: lambda name=name: everywhere(name) for name in STORES} | {

@@ -10,13 +10,14 @@ from fuse_kernels.rows.values import Index, Value, Var
 from fuse_kernels.sizes import Size, identity, same
 
 from .indices import Lost, Ranges
-from .nodes import aten, is_cast, is_identity, is_tensor, prims, value
-from .origins import At, broadcast, viewed_origin
+from .nodes import aten, is_cast, is_identity, is_tensor, prims, source, value
+from .origins import At, along, broadcast, gathered, viewed_origin
 
 LONGEST = 10  # nodes
 REMAINDERS = (aten.remainder.Scalar, aten.remainder.Tensor)
 LOW_BITS = (aten.bitwise_and.Scalar, aten.__and__.Scalar)
 SHIFTS = (aten.__rshift__.Scalar, aten.bitwise_right_shift.Tensor_Scalar)
+DIVISIONS = (*REMAINDERS, *LOW_BITS, *SHIFTS, aten.div.Tensor_mode, aten.fmod.Scalar)
 
 
 def is_whole(given: Any) -> bool:
@@ -34,23 +35,49 @@ def integer_at(node: Any, index: At, ranges: Ranges, depth: int = LONGEST) -> In
         given = node.args[place]
         return integer_at(given, broadcast(index, given) if is_tensor(given) else (), ranges, depth - 1)
 
-    if depth and node.op == "call_function" and all(is_whole(a) for a in node.args if isinstance(a, Node | float)):
+    def position(given: Node, index: At, size: Size) -> Index:
+        return in_range(integer_at(given, index, ranges, depth - 1), size, ranges)
+
+    if depth and node.op == "call_function" and _takes_integers(node):
         by_number = len(node.args) > 1 and not is_tensor(node.args[1])
         if node.target is prims.iota.default:
             return index[0] * value(node.kwargs["step"]) + value(node.kwargs["start"])
         if node.target in (aten.add.Tensor, aten.sub.Tensor) and not node.kwargs:
-            return operand(0) + operand(1) * (1 if node.target is aten.add.Tensor else -1)
+            return _with_remainders(operand(0) + operand(1) * (1 if node.target is aten.add.Tensor else -1))
+        if node.target is aten.index.Tensor:
+            return integer_at(source(node), gathered(source(node), node.args[1], index, position), ranges, depth - 1)
+        if node.target is aten.gather.default and index:
+            return integer_at(source(node), along(node, index, position), ranges, depth - 1)
         if node.target is aten.mul.Tensor and by_number:
             return operand(0) * value(node.args[1])
         if is_identity(node) or (is_cast(node) and value(node).dtype == torch.int64):
             return operand(0)
-        if by_number and (found := _division(node, operand(0), ranges)) is not None:
+        if by_number and node.target in DIVISIONS and (found := _division(node, operand(0), ranges)) is not None:
             return found
     return Index.of(Value("load", node, *index))
 
 
+def _takes_integers(node: Node) -> bool:
+    """And nothing else, and on its own device."""
+    tensors = [value(given) for given in node.all_input_nodes if is_tensor(given)]
+    whole = all(map(is_whole, node.all_input_nodes)) and not any(isinstance(given, float) for given in node.args)
+    return whole and all(tensor.device == value(node).device for tensor in tensors)
+
+
+def _with_remainders(index: Index) -> Index:
+    """`x - x // n * n` has bounds once it is written as a remainder."""
+    for term, factor in index.terms.items():
+        if isinstance(term, Value) and term.op == "quotient" and same(factor, -term.args[1].constant):
+            rest = index.without(term) - term.args[0]
+            if rest.terms.keys().isdisjoint(term.args[0].terms):
+                return rest + Value("remainder", *term.args)
+    return index
+
+
 def _division(node: Node, given: Index, ranges: Ranges) -> Index | None:
     number, bounds = value(node.args[1]), given.bounds()
+    if not bounds and any(identity(factor) != 1 for factor in given.terms.values()):  # a hash counts on its overflow
+        return None
     if node.target in SHIFTS and isinstance(number, int) and 0 <= number < 62:
         return by_data(given, 2**number)[0]
     if node.target in LOW_BITS and isinstance(number, int) and number >= 0 and not number & (number + 1):

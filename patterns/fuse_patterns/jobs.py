@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from fuse_kernels.rows.memory import SPLITS
+from fuse_kernels.rows.memory import SPLITS, address
 from fuse_kernels.rows.values import (
     HEAD,
     LANE,
@@ -42,13 +42,9 @@ def elements(access: Value) -> int:
 def stride(access: Value, var: Var) -> int:
     """In eager's memory. An index from data counts as if it were the variable."""
     tensor = value(access.args[0])
-    strides = [hint(step) * (1 + tensor.is_complex()) for step in tensor.stride()] + [1]
-    return sum(
-        abs(hint(factor)) * step
-        for at, step in zip(access.args[1:], strides, strict=False)
-        for term, factor in at.terms.items()
-        if var in term.free
-    )
+    at = address(tensor, access.args[1 : 1 + tensor.ndim])
+    at = at * 2 + access.args[-1] if tensor.is_complex() and len(access.args) > 1 + tensor.ndim else at
+    return sum(abs(hint(factor)) for term, factor in at.terms.items() if var in term.free)
 
 
 def against_memory(job: Job) -> list[Value]:

@@ -3,6 +3,7 @@
 On keys with no head axis, the same chain is the family indexer_k, which may go on to a quantiser.
 """
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ from functools import partial
 from torch.fx import Node
 
 from fuse_kernels.rows.values import FP8, lanes_of
-from fuse_kernels.sizes import same, same_shape
+from fuse_kernels.sizes import hint, same, same_shape
 
 from .expressions import X
 from .indices import Lost
@@ -127,19 +128,22 @@ def _described(site: RowSite, core: Node, rotation: Rotation | None) -> RowSite:
     }
     goes_on = steps["fp8"] or steps["cache write"]
     is_indexer = rotation and any(
-        (goes_on or norm.centre != X) and _has_no_heads(norm, site) for norm in norms.values()
+        (goes_on or norm.centre != X) and _has_no_heads(norm, rotation, site) for norm in norms.values()
     )
     anchors = tuple((INDEXER_K if is_indexer else QK_NORM_ROPE, node) for node in norms or [core])
     return replace(site, anchors=anchors, steps=tuple(name for name, done in steps.items() if done))
 
 
-def _has_no_heads(norm: Norm, site: RowSite) -> bool:
-    """Whether the axis before the lanes numbers tokens: then a table, and not only the keys, varies along it."""
-    shape = value(norm.input).shape
-    if len(shape) > 3 or not site.jobs or (job := site.jobs[0]).across_heads:
+def _has_no_heads(norm: Norm, rotation: Rotation, site: RowSite) -> bool:
+    """Whether the axis before the lanes numbers tokens: then the tables, and not only the keys, vary along it."""
+    shape, turned = value(norm.input).shape, value(rotation.sum).shape
+    rows = turned[: -2 if same(turned[-1], 2) else -1]
+    if len(shape) > 3 or not site.jobs or hint(math.prod(rows)) > hint(math.prod(shape[:-1])):
         return False
-    along = {load.args[0] for load in job.loads if job.rows[-1] in load.free and lanes_of(load)}
-    return len(shape) < 3 or same(shape[1], 1) or len(along) > 1
+    job = site.jobs[0]
+    by_row = [load for load in job.loads if lanes_of(load) and not load.free.isdisjoint(job.rows)]
+    along = all(job.rows[-1] in load.free for load in by_row) and len({load.args[0] for load in by_row}) > 1
+    return len(shape) < 3 or same(shape[1], 1) or along
 
 
 def _joins_lanes(cat: Node) -> bool:

@@ -64,7 +64,10 @@ def site_at(node: Node, claimed: Collection[Node]) -> RowSite | None:
         return RowSite(((core.family, node),), core.nodes, lost=why_not_followed(core.nodes))
 
     def around(start: frozenset[Node], passes: Callable[[Node], bool], stop: Collection[Node] = claimed) -> RowSite:
-        site = traced(branches_after(start, stop, passes), [core.first, core.result], stop)
+        return up_to(branches_after(start, stop, passes), stop)
+
+    def up_to(ends: list[Node], stop: Collection[Node]) -> RowSite:
+        site = traced(ends, [core.first, core.result], stop)
         if node not in site.nodes:
             raise Lost("a value inside it has another user that the op cannot supply")
         return site
@@ -76,7 +79,7 @@ def site_at(node: Node, claimed: Collection[Node]) -> RowSite | None:
 
     starts = dict.fromkeys([core.nodes | _shared_producers(core, claimed), core.nodes])
     attempts = [partial(around, start, passes) for start in starts for passes in (can_follow, _is_no_copy)]
-    site = best_of([*attempts, alone], core.nodes)
+    site = best_of([*attempts, alone, partial(up_to, [core.result], claimed)], core.nodes)
     cores = {part: found for part in sorted(site.nodes) if (found := core if part is node else core_at(part))}
     return _described(site, cores)
 

@@ -11,6 +11,7 @@ from .nodes import arguments, aten, is_cast, is_tensor, numel, prims, source, va
 from .origins import SPLITS, is_move
 from .regions import data_inputs
 from .tracing import COMPLEX, GATHERS, can_follow, index_tensors
+from .views import RESHAPES
 
 REACH = 14  # nodes between a rotation's input and its sum
 
@@ -114,7 +115,15 @@ def _batched_product(node: Node) -> Rotation | None:
     factors = [factor for factor in data_inputs(node) if numel(factor) == numel(node)] if can_follow(node) else []
     found = [_viewed_input(node, factor) for factor in factors]
     rows = [each for each in found if is_tensor(each.input) and numel(each.input) == numel(node)]
-    return next((each for each in rows if hint(value(each.input).shape[-1]) > 2), None)
+    return next((each for each in rows if any(map(_pairs_lanes, each.way))), None)
+
+
+def _pairs_lanes(node: Node) -> bool:
+    """Whether it is a reshape that takes an axis of 2 out of the last one."""
+    if node.target not in RESHAPES or not value(source(node)).ndim:
+        return False
+    sizes, width = [size for size in value(node).shape if not same(size, 1)], value(source(node)).shape[-1]
+    return len(sizes) > 1 and same(sizes[-1] * sizes[-2], width) and any(same(size, 2) for size in sizes[-2:])
 
 
 def _matrix_product(node: Node) -> Rotation | None:

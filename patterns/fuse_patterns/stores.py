@@ -1,6 +1,6 @@
 """Writes into part of a tensor, such as a KV cache. They arrive as new tensors, one for each view on the way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,10 +8,10 @@ from torch.fx import Node
 
 from fuse_kernels.rows.memory import address
 from fuse_kernels.rows.values import Index, Store, Value
-from fuse_kernels.sizes import Size, hint, may_overlap, same
+from fuse_kernels.sizes import Size, hint, is_dense, may_overlap, same
 
-from .indices import Lost, Ranges, pieces, whole
-from .integers import PagedRanges
+from .indices import Lost, Ranges, Split, pieces, whole
+from .integers import PagedRanges, by_data
 from .nodes import arguments, aten, is_view, source, users, value
 from .origins import SCATTERS, At, Origin, along, broadcast, gathered, gathered_shape, is_window, origin, window
 from .tracing import CONVERSION_TO, Tracer, byte_of, converted, indexes_by_position, is_bytes
@@ -66,9 +66,30 @@ def _is_retyped(node: Node) -> bool:
     return node.target is aten.view.dtype and value(source(node)).itemsize == 1 and value(node).ndim > 0
 
 
+def _is_strided(node: Node) -> bool:
+    """How arguments that are views of one tensor are traced."""
+    if node.target is not aten.as_strided.default or may_overlap(value(node)):
+        return False
+    base = value(source(node))
+    return base.ndim > 0 and is_dense(base, range(base.ndim)) and same(base.storage_offset(), 0)
+
+
+class _Unsplit(Ranges):
+    """Where a range would have to be split, it leaves the division to the kernel."""
+
+    def divided(self, index: Index, size: Size) -> tuple[Index, Index]:
+        try:
+            return super().divided(index, size)
+        except (Lost, Split):
+            return by_data(index, size)
+
+
 def _in_memory(node: Node, index: At, ranges: Ranges, byte: Index, until: Node | None = None) -> Origin:
-    while node is not until and (is_window(node) or _is_retyped(node)):
-        if _is_retyped(node):
+    while node is not until and (is_window(node) or _is_retyped(node) or _is_strided(node)):
+        if _is_strided(node):
+            flat, node = address(value(node), index) + value(node).storage_offset(), source(node)
+            index = ranges.reshaped([flat], [value(node).numel()], value(node).shape)
+        elif _is_retyped(node):
             node, index, byte = source(node), (*index[:-1], index[-1] * value(node).itemsize + byte), Index()
         else:
             node, index = origin(node, index, ranges)
@@ -84,16 +105,19 @@ def _undone(step: Node, changed: Node, view: Node) -> Node | None:
     moves = [move for move in (move_of(view), move_of(step)) if move]
     if len(moves) == 2:
         return None if simplified(moves) else source(view)
+    if step.target is aten.as_strided_scatter.default and _is_strided(view):
+        same_place = step.args[1] is changed and (source(step), *step.args[2:]) == view.args
+        return source(step) if same_place else None
     if step.target not in SCATTERS or step.args[1] is not changed:
         return None
-    ranges = Ranges([step, view])
+    ranges, index = _Unsplit([step, view]), tuple(whole(value(view).shape, "v"))
 
-    def agrees(index: At) -> bool:
-        outer = _in_memory(source(step), window(step, index, ranges), ranges, Index())
-        return _in_memory(view, index, ranges, Index()) == outer
+    def place(node: Node, index: At) -> tuple[Node, Index]:
+        node, index = _in_memory(node, index, ranges, Index())
+        return node, address(value(node), index)
 
     try:
-        return source(step) if all(found for _, found in pieces(whole(value(view).shape, "v"), agrees)) else None
+        return source(step) if place(view, index) == place(source(step), window(step, index, ranges)) else None
     except Lost:
         return None
 
@@ -149,9 +173,12 @@ def _apart(first: Write, second: Write, tracer: Tracer) -> bool:
     """Whether they touch different parts of a page of some size, whichever pages the data names."""
     ordered = tracer.ranges.ordered
 
-    def addresses(write: Write) -> list[Index]:
+    def places(write: Write) -> list[At]:
         found = pieces(whole([*write.shape, write.bytes], "v"), lambda index: write.store(tracer, index))
-        return [address(value(first.base), store.index) for _, store in found]
+        return [store.index for _, store in found]
+
+    def disjoint(x: tuple[Size, Size] | None, y: tuple[Size, Size] | None) -> bool:
+        return bool(x and y and (ordered(x[1] + 1, y[0]) or ordered(y[1] + 1, x[0])))
 
     def span(at: Index, page: Size) -> tuple[Size, Size] | None:
         for term, factor in at.terms.items():  # a wrapped index is the index plus some multiple of its size
@@ -163,12 +190,23 @@ def _apart(first: Write, second: Write, tracer: Tracer) -> bool:
         bounds = Index({t: f for t, f in at.terms.items() if not same(f % page, 0)}, at.constant % page).bounds()
         return bounds if bounds and ordered(0, bounds[0]) and ordered(bounds[1] + 1, page) else None
 
-    def apart(a: Index, b: Index) -> bool:
+    def apart(one: At, other: At) -> bool:
+        if any(disjoint(*(_unwrapped(at, ordered).bounds() for at in pair)) for pair in zip(one, other, strict=True)):
+            return True
+        a, b = (address(value(first.base), index) for index in (one, other))
         pages = [page for page in (value(first.base).numel(), *_steps(a), *_steps(b)) if hint(page) > 1]
-        spans = ((span(a, page), span(b, page)) for page in pages)
-        return any(x and y and (ordered(x[1] + 1, y[0]) or ordered(y[1] + 1, x[0])) for x, y in spans)
+        return any(disjoint(span(a, page), span(b, page)) for page in pages)
 
-    return all(apart(a, b) for a in addresses(first) for b in addresses(second))
+    return all(apart(one, other) for one in places(first) for other in places(second))
+
+
+def _unwrapped(at: Index, ordered: Callable[[Size, Size], bool]) -> Index:
+    """An index that is never negative is only checked, not changed."""
+    for term, factor in at.terms.items():
+        bounds = term.args[0].bounds() if isinstance(term, Value) and term.op == "wrap" else None
+        if bounds and ordered(0, bounds[0]):
+            at = at.without(term) + term.args[0] * factor  # type: ignore[union-attr]
+    return at
 
 
 def _steps(at: Index) -> list[Size]:

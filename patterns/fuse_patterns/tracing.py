@@ -13,7 +13,19 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fuse_kernels.rows.values import CONVERSIONS, FP8, HEAD, LANE, REDUCTIONS, Index, Value, Var, number, walk
+from fuse_kernels.rows.values import (
+    COMPARISONS,
+    CONVERSIONS,
+    FP8,
+    HEAD,
+    LANE,
+    REDUCTIONS,
+    Index,
+    Value,
+    Var,
+    number,
+    walk,
+)
 from fuse_kernels.sizes import Size, hint, identity, same
 
 from .expressions import Call, arithmetic, call, unrounded
@@ -33,6 +45,7 @@ CONSTANTS = {aten.empty.memory_format, aten.empty_strided.default, aten.empty_pe
 CONJUGATES = {aten._conj.default, aten.conj_physical.default, aten._conj_physical.default}
 COMPLEX = {aten.view_as_complex.default, aten.view_as_real.default, aten.complex.default, *CONJUGATES}
 MAXIMA = {aten.amax.default, aten.max.dim}
+COMPARED = {getattr(aten, name).Scalar: name for name in COMPARISONS}
 MOMENTS = SUMS | VARIANCES | MAXIMA
 HEAD_WIDTHS = (32, 64, 128)
 SHORT_SUM = 4  # terms; up to here a sum is written out
@@ -54,6 +67,8 @@ def can_follow(node: Node) -> bool:
         return False
     if is_bytes(node):
         return True
+    if node.target in COMPARED:  # a scale with a number
+        return value(source(node)).dtype == torch.float32 and is_number(node.args[1]) and math.isfinite(node.args[1])  # type: ignore[arg-type]
     if is_tensor(node) and real(value(node).dtype) not in CONVERSION_TO:
         return False
     if node.target in MAXIMA:  # a quantiser's; a softmax is Inductor's
@@ -181,6 +196,8 @@ class Tracer:
             return self.at(source(node), along(node, index, self.position), part)
         if node.target in GATHERS:
             return self.at(source(node), gathered(source(node), index_tensors(node), index, self.position), part)
+        if node.target in COMPARED:
+            return Value(COMPARED[node.target], self.at(source(node), index), number(node.args[1]))  # type: ignore[arg-type]
         if node.target in CONSTANTS:
             return converted(number(0 if part else _filling(node)), torch.float32, value(node).dtype)
         if node.target is aten.view_as_real.default:

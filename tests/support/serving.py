@@ -76,6 +76,11 @@ def two_to_the(k):
     return (k * (1.0 / scale)[:, None]).clamp_(-448, 448).to(FP8), scale.unsqueeze(1)
 
 
+def one_for_zeros(k):
+    scale = torch.where(largest(k) > 0, largest(k) / 448, 1.0)
+    return (k / scale).to(FP8), scale
+
+
 def in_one_block(k):
     blocks = k.view(len(k), -1, WIDTH)
     scale = (blocks.abs().amax(-1) + 1e-6) / 448
@@ -84,7 +89,8 @@ def in_one_block(k):
 
 # From fp32 keys [tokens, WIDTH] to their fp8 values and their scales [tokens, 1]
 QUANTISERS = {
-    fn.__name__: fn for fn in (divided, by_reciprocal, floor_on_the_scale, power_of_two, two_to_the, in_one_block)
+    fn.__name__: fn
+    for fn in (divided, by_reciprocal, floor_on_the_scale, power_of_two, two_to_the, one_for_zeros, in_one_block)
 }
 
 
@@ -135,6 +141,18 @@ def flat_scatter(values, scales, slots, cache):
     cache.view(-1).scatter_(0, scale_at.flatten(), scales.view(U8).flatten())
 
 
+def by_subtraction(values, scales, slots, cache):
+    flat, page = cache.view(-1), slots // PAGE
+    start, offset = page * cache.shape[1], slots - page * PAGE
+    flat[(start + offset * WIDTH)[:, None] + torch.arange(WIDTH, device=slots.device)] = values.view(U8)
+    flat[(start + PAGE * WIDTH + offset * 4)[:, None] + torch.arange(4, device=slots.device)] = scales.view(U8)
+
+
+def flattened_pages(values, scales, slots, cache):
+    """The shape is that of records, and the layout that of pages."""
+    retyped(values, scales, slots, cache.view(len(cache), -1))
+
+
 def assigned(values, scales, slots, cache, scale_cache):
     cache[slots] = values.view(U8)
     scale_cache[slots] = scales.squeeze(-1)
@@ -169,10 +187,10 @@ def record_fields(values, scales, slots, cache):
 STORES = {
     store.__name__: (store, caches)
     for caches, stores in {
-        pages: (byte_indices, unflattened, retyped, flat_scatter),
+        pages: (byte_indices, unflattened, retyped, flat_scatter, by_subtraction),
         two_tensors: (assigned, copied, scattered),
         paged_tensors: (through_views,),
-        records: (joined_record, record_fields),
+        records: (joined_record, record_fields, flattened_pages),
     }.items()
     for store in stores
 }

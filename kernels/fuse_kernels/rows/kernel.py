@@ -18,7 +18,7 @@ from .memory import Memory
 from .source import TYPES, Source
 from .steps import PACKED, amax, byte, divided, e4m3, larger, packed, product, quotient, remainder, scalar
 from .tiling import Tiling
-from .values import CONVERSIONS, FP8, MOMENTS, REDUCTIONS, Index, Job, Value, Var, lanes_of, number, walk
+from .values import COMPARISONS, CONVERSIONS, FP8, MOMENTS, REDUCTIONS, Index, Job, Value, Var, lanes_of, number, walk
 from .welford import halved, merged, of_fours
 
 F32, F64 = torch.float32, torch.float64
@@ -133,6 +133,8 @@ class Arithmetic:
         elif op == "div" and dtype == F32:
             shared = lanes_of(args[0]) and not lanes_of(args[1])
             text = f"{'divided' if shared else 'tl.div_rn'}({', '.join(texts)})"
+        elif op in COMPARISONS:
+            text = f"({texts[0]} {COMPARISONS[op]} {texts[1]}).to({TYPES[dtype]})"
         elif op == "fma":
             text = f"tl.fma({', '.join(texts)})"
         elif op == "where":

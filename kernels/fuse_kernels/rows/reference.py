@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..formula import FUNCTIONS
-from .values import BOUNDED, CONVERSIONS, DIVISIONS, LANE, REDUCTIONS, Index, Job, Part, Value, Var, walk
+from .values import BOUNDED, COMPARISONS, CONVERSIONS, DIVISIONS, LANE, REDUCTIONS, Index, Job, Part, Value, Var, walk
 
 
 def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
@@ -47,6 +47,8 @@ def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
         wide = any(arg.op != "number" and of(arg).dtype == torch.float64 for arg in value.args)
         dtype = torch.float64 if wide else torch.float32
         args = [typed(arg, dtype) for arg in value.args]
+        if value.op in COMPARISONS:
+            return getattr(torch, value.op)(*args).to(dtype)
         if value.op == "fma":
             return (args[0].double() * args[1] + args[2]).to(dtype)
         return args[1].where(args[0] != 0, args[2]) if value.op == "where" else FUNCTIONS[value.op](*args)

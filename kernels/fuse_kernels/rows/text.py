@@ -19,6 +19,7 @@ from ..formula import BINARY, FUNCTIONS, INFIX, TAKE_TWO
 from ..sizes import Size, identity, plain
 from .values import (
     BOUNDED,
+    COMPARISONS,
     CONVERSIONS,
     DIVISIONS,
     LANE,
@@ -205,6 +206,8 @@ class _Reader:
                 if (converted := self.value(inner)).op in CONVERSIONS:
                     return Value("byte", converted, self.index(place))
             case ast.Call(func=ast.Name(id="where" | "fma" as name), args=[_, _, _] as args, keywords=[]):
+                return Value(name, *map(self.value, args))
+            case ast.Call(func=ast.Name(id=name), args=[_, _] as args, keywords=[]) if name in COMPARISONS:
                 return Value(name, *map(self.value, args))
             case ast.BinOp(left=left, op=op, right=right) if type(op) in BINARY:
                 return Value(BINARY[type(op)], self.value(left), self.value(right))

@@ -20,6 +20,7 @@ CONVERSIONS = {"e4m3": FP8, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32
 # The MOMENTS run over a lane variable alone, in the order of ATen's LayerNorm where they can.
 MOMENTS = ("mean", "var")
 REDUCTIONS = {"sum": "add", "amax": "max"} | dict.fromkeys(MOMENTS, "")
+COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}  # which give 0 or 1
 DIVISIONS = ("quotient", "remainder")  # of (index, size), as `//` and `%`
 BOUNDED = ("wrap", "within")  # of (index, size): an index from data. `wrap` is PyTorch's; `within` skips bad ones.
 
