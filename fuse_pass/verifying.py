@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from fuse_kernels.sizes import dimension_order
-from fuse_patterns.nodes import aten, is_tensor, value
+from fuse_patterns.nodes import aten, is_tensor, is_view, value
 
 from . import agreement
 from .editor import Editor
@@ -33,8 +33,11 @@ _SITES: list[_Site] = []  # a graph names its sites by their places, so it canno
 
 def checked(editor: Editor, name: str, olds: Sequence[Node], news: Sequence[Node]) -> list[Node]:
     """Stand-ins for `news` that raise at run time unless those have the values of `olds`."""
-    kept = _ancestors(news, set())
+    kept = _ancestors(news, set()) - set(olds)
     inputs = {node for node in kept if is_tensor(node) or isinstance(value(node), torch.SymInt)}
+    earlier = editor.graph.find_nodes(op="call_function", target=torch.ops.fuse_pass.verify.default)
+    wholes = [*earlier, *(node for node in kept - inputs if not is_view(node))]
+    inputs.update(part for node in wholes for part in node.users if _is_part(part))
     reached = _ancestors(olds, inputs)
     inner = sorted(node for node in reached - inputs if node.op == "call_function")
     given = sorted(reached.difference(inner))
@@ -50,6 +53,10 @@ def checked(editor: Editor, name: str, olds: Sequence[Node], news: Sequence[Node
     place = max(*news, *given).next
     call = editor.call(place, torch.ops.fuse_pass.verify.default, list(news), tensors, sizes, len(_SITES) - 1)
     return [editor.call(place, operator.getitem, call, index) for index in range(len(news))]
+
+
+def _is_part(node: Node) -> bool:
+    return node.target is operator.getitem and is_tensor(node)
 
 
 def _ancestors(nodes: Sequence[Node], stop: set[Node]) -> set[Node]:
@@ -77,6 +84,8 @@ class _Eager(Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = torch.fx.node.map_aggregate((args, kwargs), self._widened)
+        if target in (aten.view_as_complex.default, aten.view.dtype) and not args[0].is_contiguous():
+            args = (args[0].contiguous(), *args[1:])
         return (aten.reshape.default if target is aten.view.default else target)(*args, **kwargs)
 
 

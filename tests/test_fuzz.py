@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fuse_kernels.image import ImageOp
 from fuse_pass.options import Options
 from tests.support.checking import Trap, aliases, compare, observe
 from tests.support.fuzzing import generate
@@ -26,8 +27,10 @@ def test_a_perturbed_graph_keeps_its_values(seed, kernels):
     for verify in (False, True):
         torch.compiler.reset()
         backend, _ = rewriting(Options(force=True, verify=verify))
-        with both_ways():
+        with both_ways(), both_ways(ImageOp):
             got = observe(trap, torch.compile(fn, backend=backend, fullgraph=True, dynamic=seed % 8 == 0), args)
         assert aliases(got) == aliases(want)
         for name, tensor in want.items():
+            if ".flip(" in source:  # its decomposition, and so Inductor, has other strides than eager
+                got[name], tensor = got[name].contiguous(), tensor.contiguous()
             compare(name, got[name], tensor, 1e-3 if args[0].dtype == torch.float32 else 0.1)

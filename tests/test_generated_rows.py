@@ -124,6 +124,20 @@ def projections():
     return fn, (randn(70, 32), randn(4, 32, 32) / 4, randn(16), randn(70, 1, 16), randn(70, 1, 16))
 
 
+def gathered_afterwards():
+    """Inductor describes the op in a comment on its own kernel."""
+
+    def fn(r, x, mix, at):
+        r = r + x @ mix
+        return [y.view(-1, 32)[at.sort().values] @ mix for y in (r, rms(r).to(r.dtype))]
+
+    return fn, (randn(1, 6, 32), randn(1, 6, 32), randn(32, 32), torch.tensor([3, 1, 1]))
+
+
+def test_a_program_is_one_line_in_inductors_comments(pretending):
+    assert re.search(r"^#.*fuse_pass\.rows.*y0\[.*kwargs", pretending(forced_code, gathered_afterwards, False), re.M)
+
+
 def test_a_result_takes_the_memory_of_a_product_that_is_not_needed_again(pretending):
     code = pretending(forced_code, projections, False)
     assert code.count("empty_strided_cuda((70, 2, 16)") == 1

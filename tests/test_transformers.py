@@ -26,8 +26,8 @@ ROTATED = {
     "LongCatAudio LTXVideo LuminaNext MiniMaxH3 QwenImageControlNet SanaVideo SanaWMLTX2 SkyReelsV2",
     6: "Gemma4Text Gemma4Unified StableLm Bria Chroma Flux HiDream HunyuanImage HunyuanVideo Kandinsky5 Krea2 "
     "LongCatImage Lumina2 MotifVideo OvisImage PAN2 WanAnimate ZImage",
+    7: "KandinskyS2V",
     8: "AutoencoderSAME SanaWM SD3 StableAudio3 WanVACE",
-    9: "KandinskyS2V",
     10: "BriaFibo2",
     12: "LTX2Video",
     16: "Kandinsky6Transformer",

@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from fuse_kernels.rows.text import LINE_BREAK
 from fuse_pass import faults, pipeline, torch_internals
 from fuse_pass.options import Options
 from fuse_pass.report import Report
@@ -93,7 +94,7 @@ def text_of(graph):
             given = node.kwargs or dict(zip(("name", "inputs", "program", "sizes"), node.args, strict=True))
             names[node] = f"t{len(lines)}"
             targets = f" into {show(given['_all_bases'])}" if node.kwargs else ""
-            program = textwrap.indent(given["program"], "    ")
+            program = textwrap.indent(given["program"].replace(LINE_BREAK, "\n"), "    ")
             lines.append(f"{names[node]} = {given['name']}({show(given['inputs'])[1:-1]}){targets}:\n{program}")
         elif node.op == "get_attr":
             names[node] = "constant"

@@ -119,7 +119,7 @@ class Arithmetic:
             return self._reduce(parts, dtype)
         if op == "neg":
             op, args = "mul", (args[0], number(-1))
-        elif op == "div" and _is_power_of_two(args[1]):
+        elif op == "div" and dtype == F32 and _multiplies_instead(*args):
             op, args = "mul", (args[0], number(1 / args[1].args[0]))
         elif op in CONVERSIONS:
             if not self._is_packed(value):
@@ -131,8 +131,7 @@ class Arithmetic:
         elif op == "mul" and dtype == F32 and value.op != "neg":
             text = f"product({', '.join(texts)})"
         elif op == "div" and dtype == F32:
-            shared = lanes_of(args[0]) and not lanes_of(args[1])
-            text = f"{'divided' if shared else 'tl.div_rn'}({', '.join(texts)})"
+            text = f"divided({', '.join(texts)})"
         elif op in COMPARISONS:
             text = f"({texts[0]} {COMPARISONS[op]} {texts[1]}).to({TYPES[dtype]})"
         elif op == "fma":
@@ -185,8 +184,11 @@ class Arithmetic:
         return self.let(total)
 
 
-def _is_power_of_two(value: Value) -> bool:
-    return value.op == "number" and 2**-64 < value.args[0] < 2**64 and math.frexp(value.args[0])[0] == 0.5
+def _multiplies_instead(dividend: Value, divisor: Value) -> bool:
+    """By the reciprocal: where that is exact, and for a mean, which eager takes so."""
+    if divisor.op != "number" or not 2**-64 < divisor.args[0] < 2**64:
+        return False
+    return math.frexp(divisor.args[0])[0] == 0.5 or {part.op for part in _reductions(dividend)} == {"sum"}
 
 
 def _saturated(value: Value) -> Value | None:

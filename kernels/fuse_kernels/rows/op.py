@@ -16,7 +16,7 @@ from ..sizes import Size, dense_strides, hint, may_overlap, same
 from . import reference
 from .kernel import launch_for
 from .overwriting import overwritten
-from .text import parse
+from .text import LINE_BREAK, parse
 from .tiling import tilings
 from .values import BOUNDED, CONVERSIONS, DIVISIONS, FP8, Job, Program, Value, walk
 
@@ -32,6 +32,9 @@ class Rows(Op):
     inputs: list[Tensor]
     program: str
     sizes: list[Size]
+
+    def __post_init__(self) -> None:
+        self.program = self.program.replace("\n", LINE_BREAK)
 
     @cached_property
     def parsed(self) -> Program:

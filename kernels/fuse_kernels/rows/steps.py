@@ -16,7 +16,11 @@ PACKED_BF16 = tl.constexpr(
 )
 PACKED_FP16 = tl.constexpr(("mul.rn.f16x2 $0, $1, $2;", "add.rn.f16x2 $0, $1, $2;", "sub.rn.f16x2 $0, $1, $2;"))
 PACKED = ("mul", "add", "sub")
-# Of x, -y and 1/y. Where the correction gives zero or NaN, the plain product has the right sign or infinity.
+# Of -y; then of x, -y and 1/y. Where a correction gives zero or NaN, the first value has the right sign or infinity.
+RECIPROCAL = tl.constexpr(
+    "{ .reg .f32 r, e; .reg .pred p; neg.f32 r, $1; rcp.approx.ftz.f32 r, r; fma.rn.f32 e, r, $1, 0f3F800000; "
+    "fma.rn.f32 e, e, r, r; setp.ne.f32 p, e, 0f00000000; selp.f32 $0, e, r, p; }"
+)
 CORRECTED = tl.constexpr(
     "{ .reg .f32 q, e; .reg .pred p; mul.rn.f32 q, $1, $3; fma.rn.f32 e, q, $2, $1; fma.rn.f32 e, e, $3, q; "
     "setp.ne.f32 p, e, 0f00000000; selp.f32 $0, e, q, p; }"
@@ -48,16 +52,17 @@ def product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divided(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """By one divisor a row, at half the cost of `div_rn`, and with its bits unless `x` or the result is near 2^-100.
+    """With the bits of `div_rn` unless `x` or the result is below 2^-100, and without its call, which costs registers.
 
-    A product with the correctly rounded reciprocal needs one correction by its exact remainder.
+    A product with the refined reciprocal needs one correction by its exact remainder. A row shares that reciprocal.
     """
     if INTERPRETED:  # its FMA rounds twice
         return x / y
     else:
         factor = tl.where(tl.abs(y) < 2.0**-64, 2.0**64, tl.where(tl.abs(y) > 2.0**64, 2.0**-8, 1.0))
-        x, y = x * factor, y * factor  # so that the reciprocal is a normal number
-        operands = [x, y * -1.0, tl.div_rn(1.0, y)]
+        x, minus_y = x * factor, y * (factor * -1.0)  # so that the reciprocal is a normal number
+        reciprocal = tl.inline_asm_elementwise(RECIPROCAL, "=f,f", [minus_y], tl.float32, is_pure=True, pack=1)
+        operands = [x, minus_y, reciprocal]
         return tl.inline_asm_elementwise(CORRECTED, "=f,f,f,f", operands, tl.float32, is_pure=True, pack=1)
 
 

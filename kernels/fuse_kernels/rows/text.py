@@ -37,6 +37,7 @@ from .values import (
     number,
 )
 
+LINE_BREAK = "|"  # in a graph, since Inductor copies the arguments of nodes into one-line comments
 DTYPE_NAMES = {dtype: name for name, dtype in CONVERSIONS.items()}
 
 
@@ -108,7 +109,7 @@ class Writer:
 def parse(text: str, sizes: Sequence[Size]) -> Program:
     """Raises ValueError on anything but a row program. Its tensors are their names."""
     try:
-        statements = ast.parse(text).body
+        statements = ast.parse(text.replace(LINE_BREAK, "\n")).body
     except SyntaxError as error:
         raise ValueError(f"{text!r} is not a row program") from error
     reader = _Reader(sizes)
