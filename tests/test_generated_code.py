@@ -87,6 +87,16 @@ def test_direct_calls_build(pretending, name):
     assert pretending(direct_kernels, name) > 0
 
 
+def remainders(name):
+    (kernel,) = offline.build_direct(CALLS[name]())
+    return len(re.findall(r"arith.remsi %position", kernel.asm["ttir"]))
+
+
+def test_views_of_different_forms_get_code_of_their_own(pretending):
+    """x has a sample stride where the operand has the size of an axis, so the two have equally many numbers."""
+    assert pretending(remainders, "views_that_triton_confuses") == 1
+
+
 def interleaved_frames(x, w, b):
     """The op reads a view that no strides describe, so Inductor must copy it, and is free to choose the layout."""
     pairs = F.conv3d(x, w, b, padding=1).view(1, 2, 8, *x.shape[2:])

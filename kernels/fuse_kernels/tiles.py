@@ -1,7 +1,7 @@
 """Addressing. Kernels see every tensor as (sample, channel, position), whatever its rank and strides.
 
 A *tile* is one sample, a column of channels and a row of positions, with a mask for each of the two.
-A *view* tells where a tensor keeps a tile: (tensor, start, sample stride, channel stride, position axes).
+A *view* tells where a tensor keeps a tile: (tensor, start, sample stride, channel stride, position axes, form).
 
 Triton's tuples hold only numbers and tensors, so what may be absent is a tuple of one item or none. Such are the
 strides along which a tensor is broadcast.
@@ -36,15 +36,17 @@ def view(tensor: Tensor, shape: Sequence[Size], start: Size = 0, strides: Sequen
             axes.append((inner, stride) if place == len(runs) - 1 else (inner, stride, size))
         inner *= size
     sample, channel = (() if same(stride, 0) else (stride,) for stride in strides[:2])
-    return tensor, start, sample, channel, tuple(axes)
+    # Triton 3.6 tells the variants of a function apart by their flattened arguments and constants, not by nesting.
+    form = tl.constexpr(int("1" + "".join(str(len(part)) for part in (sample, channel, *axes)), 4))
+    return tensor, start, sample, channel, tuple(axes), form
 
 
 def from_position(whole: View, first: Size) -> View:
     """The view from a later position on, which must be the first of a frame."""
-    tensor, start, sample, channel, axes = whole
+    tensor, start, sample, channel, axes, form = whole
     for inner, stride, *size in axes:
         start += (first // inner % size[0] if size else first // inner) * stride
-    return tensor, start, sample, channel, axes
+    return tensor, start, sample, channel, axes, form
 
 
 def channel_block(channels: Size, largest: int) -> int:

@@ -89,6 +89,9 @@ GROUP_NORMS = {
     "streaming": lambda: streaming(group_norm(image(1, 32, 3, 4, 8, order=LAST5), 8)),
 }
 OTHERS = {
+    "views_that_triton_confuses": lambda: ChannelNorm(
+        image(2, 8, 3, 2, order=LAST4), [image(1, 8, 1, 2, order=LAST4)], after="x * rsqrt(s) * a", order=LAST4
+    ),
     "l2_channels_first": lambda: l2(image(2, 96, 2, 5, 7)),
     "l2_channels_last": lambda: l2(image(2, 96, 2, 5, 7, order=LAST5), order=LAST5),
     "l2_neighbours": lambda: with_neighbours(l2(image(1, 24, 2, 5, 7, order=LAST5), order=LAST5)),
