@@ -138,7 +138,7 @@ for _build, _cases in {
     add_layer_norm: [(32768, 320), (8192, 640), (2048, 1280), (197, 768)],
     gate_add: [(1, 512, 3072), (2, 4096, 1536), (4, 1024, 1152)],
     swiglu_halves: [(4, 2048), (8192, 2048)],
-    paged_store: [(1, 8192), (16, 81920), (512, 8192), (8192, 8192), (65536, 81920)],
+    paged_store: [(16, 81920), (512, 8192), (8192, 8192), (65536, 81920)],
     two_tensor_store: [(16,), (65536,)],
 }.items():
     ROW_SHAPES |= {f"{_build.__name__}_{'x'.join(map(str, case))}": partial(_build, *case) for case in _cases}
