@@ -10,22 +10,29 @@ HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+FLAGS = {
+    "survey": "over a hundred public models at tiny sizes",
+    "pretrained": "two small models that are downloaded from Hugging Face",
+    "slow": "tests that compile in further processes",
+}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--survey", action="store_true", help="also run the pass on every model of the survey")
-    parser.addoption("--pretrained", action="store_true", help="also download two small models and run them")
+    for flag, meaning in FLAGS.items():
+        parser.addoption(f"--{flag}", action="store_true", help=f"also run {meaning}")
     parser.addoption("--seeds", default="0:24", help="the range of the fuzzer's seeds")
 
 
 def pytest_configure(config):
-    """Not in pyproject.toml, which would import the kernels before the interpreter is chosen."""
+    for flag, meaning in FLAGS.items():
+        config.addinivalue_line("markers", f"{flag}: {meaning}; skipped without --{flag}")
+    # Not in pyproject.toml, which would import the kernels before the interpreter is chosen.
     config.addinivalue_line("filterwarnings", "error::fuse_pass.faults.FusePassWarning")
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        for flag in ("survey", "pretrained"):
+        for flag in FLAGS:
             if item.get_closest_marker(flag) and not config.getoption(flag):
                 item.add_marker(pytest.mark.skip(reason=f"needs --{flag}"))
         if item.get_closest_marker("gpu") and INTERPRETED:
