@@ -6,9 +6,9 @@ from typing import Any
 from torch.fx import Node
 
 from fuse_kernels.sizes import same_shape
+from fuse_patterns.following import CONJUGATES
 from fuse_patterns.nodes import arguments, aten, is_cast, is_tensor, prims, source, value
 from fuse_patterns.origins import SPLITS
-from fuse_patterns.tracing import CONJUGATES
 from fuse_patterns.views import Move, move_of
 
 from .editor import Editor

@@ -7,10 +7,10 @@ from torch.fx import Node
 from fuse_kernels.sizes import hint, spans
 
 from .expressions import arithmetic, function_of, leaves, unrounded
+from .following import can_follow
 from .nodes import aten, is_cast, is_identity, is_tensor, numel, same_values, source, users, value
 from .origins import is_move
 from .regions import cone, data_inputs, ends_after, origins
-from .tracing import can_follow
 from .views import move_of
 
 NARROWEST = 8  # channels; below that it is arithmetic on coordinates, not a residual stream

@@ -14,6 +14,7 @@ from fuse_kernels.rows.values import FP8, lanes_of
 from fuse_kernels.sizes import hint, same, same_shape
 
 from .expressions import X
+from .following import can_follow
 from .indices import Lost
 from .nodes import aten, is_generated, is_tensor, numel, readers, value
 from .norms import Norm
@@ -22,7 +23,6 @@ from .regions import branches_after, cone, ends_after, is_free, origins
 from .rotations import Rotation, rotation_at
 from .row_sites import INDEXER_K, QK_NORM_ROPE, RowSite, best_of, traced
 from .stores import write_at
-from .tracing import can_follow
 from .written_norms import row_norm
 
 NEARBY = 64  # nodes between the last step on k and that on v

@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from fuse_kernels.sizes import dimension_order, is_dense
 
+from .following import COMPLEX, CONSTANTS, GATHERS, MOMENTS, NORMS, can_follow, is_bytes, reduced_axes
 from .nodes import (
     aten,
     escapes,
@@ -25,7 +26,6 @@ from .nodes import (
 )
 from .origins import SCATTERS, is_move
 from .stores import Write, write_at
-from .tracing import COMPLEX, CONSTANTS, GATHERS, MOMENTS, NORMS, can_follow, is_bytes, reduced_axes
 
 FARTHEST = 64  # nodes after a core
 MOST_NODES = 1024

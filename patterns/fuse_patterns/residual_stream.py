@@ -8,6 +8,7 @@ from functools import partial
 from torch.fx import Node
 
 from .expressions import X, arithmetic, function_of
+from .following import can_follow, why_not_followed
 from .gates import computed, is_gated_sum, is_residual_sum, swiglu_result
 from .indices import Lost
 from .nodes import aten, dependents, is_cast, is_generated, is_identity, numel, source, users
@@ -15,7 +16,6 @@ from .norms import Norm
 from .origins import is_move
 from .regions import branches_after, cone, data_inputs, is_free, main_part, prepared
 from .row_sites import GATED_RESIDUAL, RMS_NORM, SWIGLU, RowSite, best_of, traced
-from .tracing import can_follow, why_not_followed
 from .written_norms import row_norm
 
 GATED_ADD, LAYER_NORM = "gated add", "LayerNorm"

@@ -7,10 +7,10 @@ from torch.fx import Node
 from fuse_kernels.sizes import hint, same
 
 from .expressions import arithmetic, function_of
+from .following import COMPLEX, GATHERS, can_follow, index_tensors
 from .nodes import arguments, aten, is_cast, is_tensor, numel, prims, source, value
 from .origins import SPLITS, is_move
 from .regions import data_inputs
-from .tracing import COMPLEX, GATHERS, can_follow, index_tensors
 from .views import RESHAPES
 
 REACH = 14  # nodes between a rotation's input and its sum

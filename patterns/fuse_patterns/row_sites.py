@@ -13,7 +13,8 @@ from .indices import Lost
 from .jobs import against_memory, elements, jobs_of, pieces_of
 from .nodes import can_wait, comes_from, escapes, is_generated, users, value
 from .regions import can_be_result, cone, main_part, with_operands, writes_of
-from .stores import Write, chained
+from .store_chains import chained
+from .stores import Write
 from .tracing import Tracer
 
 QK_NORM_ROPE, INDEXER_K = "qk_norm_rope", "indexer_k"

@@ -1,20 +1,20 @@
 """Writes into part of a tensor, such as a KV cache. They arrive as new tensors, one for each view on the way."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
 from fuse_kernels.rows.memory import address
-from fuse_kernels.rows.values import Index, Store, Value
+from fuse_kernels.rows.values import Index, Store
 from fuse_kernels.sizes import Size, hint, is_dense, may_overlap, same
 
-from .indices import Lost, Ranges, Split, pieces, whole
+from .following import CONVERSION_TO, indexes_by_position, is_bytes
+from .indices import Lost, Ranges, Split, whole
 from .integers import PagedRanges, by_data
 from .nodes import arguments, aten, is_view, source, users, value
 from .origins import SCATTERS, At, Origin, along, broadcast, gathered, gathered_shape, is_window, origin, window
-from .tracing import CONVERSION_TO, Tracer, byte_of, converted, indexes_by_position, is_bytes
+from .tracing import Tracer, byte_of, converted
 from .views import move_of, simplified
 
 PUTS = {aten.index_put.default, aten._unsafe_index_put.default}
@@ -148,68 +148,3 @@ def write_at(node: Node) -> Write | None:
     if not fits or may_overlap(value(base)):
         return None
     return Write(node, written, base, result, frozenset(nodes), base)
-
-
-def chained(writes: Sequence[Write], tracer: Tracer) -> list[Write]:
-    """Of writes into one tensor, those that one op can do: nothing reads it between them, and they never overlap."""
-    kept: list[Write] = []
-    for write in sorted(writes, key=lambda write: write.node):
-        earlier = [other for other in kept if other.result is write.base]
-        between = _views_of(write.base)
-        unread = all(user in between or user in write.nodes for node in (write.base, *between) for user in users(node))
-        if not earlier:
-            kept += [write] * (not is_view(write.base))  # Inductor would copy the tensor that it is a view of
-        elif unread and all(_apart(other, write, tracer) for other in earlier):
-            kept = [replace(other, result=write.result) if other in earlier else other for other in kept]
-            kept.append(replace(write, base=earlier[0].base, nodes=write.nodes | between))
-    return kept
-
-
-def _views_of(node: Node) -> set[Node]:
-    return {found for user in users(node) if is_view(user) for found in (user, *_views_of(user))}
-
-
-def _apart(first: Write, second: Write, tracer: Tracer) -> bool:
-    """Whether they touch different parts of a page of some size, whichever pages the data names."""
-    ordered = tracer.ranges.ordered
-
-    def places(write: Write) -> list[At]:
-        found = pieces(whole([*write.shape, write.bytes], "v"), lambda index: write.store(tracer, index))
-        return [store.index for _, store in found]
-
-    def disjoint(x: tuple[Size, Size] | None, y: tuple[Size, Size] | None) -> bool:
-        return bool(x and y and (ordered(x[1] + 1, y[0]) or ordered(y[1] + 1, x[0])))
-
-    def span(at: Index, page: Size) -> tuple[Size, Size] | None:
-        for term, factor in at.terms.items():  # a wrapped index is the index plus some multiple of its size
-            if not (isinstance(term, Value) and term.op == "wrap") or same(factor % page, 0):
-                continue
-            whole_pages = same(factor * term.args[1].constant % page, 0)
-            if whole_pages and (found := span(at.without(term) + term.args[0] * factor, page)):
-                return found
-        bounds = Index({t: f for t, f in at.terms.items() if not same(f % page, 0)}, at.constant % page).bounds()
-        return bounds if bounds and ordered(0, bounds[0]) and ordered(bounds[1] + 1, page) else None
-
-    def apart(one: At, other: At) -> bool:
-        if any(disjoint(*(_unwrapped(at, ordered).bounds() for at in pair)) for pair in zip(one, other, strict=True)):
-            return True
-        a, b = (address(value(first.base), index) for index in (one, other))
-        pages = [page for page in (value(first.base).numel(), *_steps(a), *_steps(b)) if hint(page) > 1]
-        return any(disjoint(span(a, page), span(b, page)) for page in pages)
-
-    return all(apart(one, other) for one in places(first) for other in places(second))
-
-
-def _unwrapped(at: Index, ordered: Callable[[Size, Size], bool]) -> Index:
-    """An index that is never negative is only checked, not changed."""
-    for term, factor in at.terms.items():
-        bounds = term.args[0].bounds() if isinstance(term, Value) and term.op == "wrap" else None
-        if bounds and ordered(0, bounds[0]):
-            at = at.without(term) + term.args[0] * factor  # type: ignore[union-attr]
-    return at
-
-
-def _steps(at: Index) -> list[Size]:
-    """The factors of its terms, and of those inside its wrapped ones."""
-    wrapped = [term.args[0] * f for term, f in at.terms.items() if isinstance(term, Value) and term.op == "wrap"]
-    return [*at.terms.values(), *(factor for inner in wrapped for factor in _steps(inner))]

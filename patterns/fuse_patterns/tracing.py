@@ -14,8 +14,6 @@ import torch
 from torch.fx import Node
 
 from fuse_kernels.rows.values import (
-    COMPARISONS,
-    CONVERSIONS,
     FP8,
     HEAD,
     LANE,
@@ -29,121 +27,27 @@ from fuse_kernels.rows.values import (
 from fuse_kernels.sizes import Size, hint, identity, same
 
 from .expressions import Call, arithmetic, call, unrounded
+from .following import (
+    COMPARED,
+    CONJUGATES,
+    CONSTANTS,
+    CONVERSION_TO,
+    GATHERS,
+    MAXIMA,
+    MOMENTS,
+    NORMS,
+    filling,
+    index_tensors,
+    real,
+    reduced_axes,
+)
 from .indices import Lost, Ranges, pieces, renamed, unrolled, whole
-from .integers import in_range, integer_at, is_whole
-from .nodes import arguments, aten, is_cast, is_identity, is_number, is_tensor, source, value
-from .origins import MOVES, At, along, broadcast, gathered, is_move, origin, viewed_origin
-from .views import move_of
+from .integers import in_range, integer_at
+from .nodes import arguments, aten, is_cast, is_identity, is_tensor, source, value
+from .origins import At, along, broadcast, gathered, is_move, origin, viewed_origin
 
-CONVERSION_TO = {dtype: name for name, dtype in CONVERSIONS.items()}
-NORMS = {aten.native_layer_norm.default, aten._fused_rms_norm.default}
-SUMS = {aten.sum.dim_IntList, aten.mean.dim}
-VARIANCES = {aten.var.correction, aten.var_mean.correction}
-GATHERS = {aten.index.Tensor, aten._unsafe_index.Tensor, aten.embedding.default, aten.gather.default}
-FILLED = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # with the place of the argument that is the value
-CONSTANTS = {aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default, *FILLED}
-CONJUGATES = {aten._conj.default, aten.conj_physical.default, aten._conj_physical.default}
-COMPLEX = {aten.view_as_complex.default, aten.view_as_real.default, aten.complex.default, *CONJUGATES}
-MAXIMA = {aten.amax.default, aten.max.dim}
-COMPARED = {getattr(aten, name).Scalar: name for name in COMPARISONS}
-MOMENTS = SUMS | VARIANCES | MAXIMA
 HEAD_WIDTHS = (32, 64, 128)
 SHORT_SUM = 4  # terms; up to here a sum is written out
-
-
-def can_follow(node: Node) -> bool:
-    """Whether a `Tracer` can look inside the node."""
-    if node.op != "call_function":
-        return False
-    if node.target is operator.getitem and not is_move(node):
-        whole_op = source(node).target
-        return bool(
-            (whole_op in NORMS and node.args[1] == 0)
-            or whole_op is aten.var_mean.correction
-            or (whole_op is aten.max.dim and node.args[1] == 0 and can_follow(source(node)))
-        )
-    tensors = [value(given) for given in (node, *node.all_input_nodes) if is_tensor(given)]
-    if any(hint(size) is None for tensor in tensors for size in tensor.shape):
-        return False
-    if is_bytes(node):
-        return True
-    if node.target in COMPARED:  # a scale with a number
-        return value(source(node)).dtype == torch.float32 and is_number(node.args[1]) and math.isfinite(node.args[1])  # type: ignore[arg-type]
-    if is_tensor(node) and real(value(node).dtype) not in CONVERSION_TO:
-        return False
-    if node.target in MAXIMA:  # a quantiser's; a softmax is Inductor's
-        return value(source(node)).dtype in CONVERSION_TO and _is_magnitude(source(node))
-    if is_cast(node) and value(node).dtype == FP8:
-        return value(source(node)).dtype in CONVERSION_TO
-    if node.target in NORMS or node.target in SUMS or node.target in VARIANCES:
-        constants = [given for name, given in arguments(node).items() if name in ("eps", "correction")]
-        return value(source(node)).dtype in CONVERSION_TO and not any(isinstance(c, Node) for c in constants)
-    if node.target in GATHERS:
-        fits = all(t.device == value(node).device for t in tensors)
-        fits &= node.target is not aten.gather.default or all(t.ndim for t in tensors)
-        return fits and indexes_by_position(index_tensors(node))
-    if node.target is aten.bmm.default:  # of 2 x 2 matrices and pairs
-        pairs = same(tensors[1].shape[2], 2) and any(same(size, 2) for size in tensors[0].shape[1:])
-        return pairs and all(t.dtype == tensors[0].dtype for t in tensors)
-    if node.target in CONSTANTS:
-        return is_number(_filling(node)) and math.isfinite(_filling(node))
-    if is_move(node) or node.target in COMPLEX:
-        return True
-    if any(tensor.is_complex() for tensor in tensors):
-        multiplies = node.target is aten.mul.Tensor and all(map(is_tensor, node.args))
-        return multiplies or (is_cast(node) and value(node).is_complex())
-    known = node.target is aten.where.self or arithmetic(node) is not None
-    return known and all(t.dtype in CONVERSION_TO or not t.is_floating_point() for t in tensors)
-
-
-def real(dtype: torch.dtype) -> torch.dtype:
-    return dtype.to_real() if dtype.is_complex else dtype
-
-
-def is_bytes(node: Node) -> bool:
-    """Whether it views floats as bytes, or only moves such bytes."""
-    if not is_tensor(node) or value(node).dtype != torch.uint8:
-        return False
-    if node.target is aten.view.dtype:
-        return value(source(node)).dtype in CONVERSION_TO and value(node).ndim > 0
-    moved = [node.args[1]] if node.target is aten.copy.default else node.all_input_nodes
-    moved = [given for given in moved if is_tensor(given)]
-    return node.target in MOVES and all(map(is_bytes, moved))  # type: ignore[arg-type]
-
-
-def _is_magnitude(node: Node) -> bool:
-    while is_cast(node) or is_identity(node) or move_of(node):
-        node = source(node)
-    return node.target is aten.abs.default
-
-
-def _filling(constant: Node) -> Any:
-    return constant.args[FILLED[constant.target]] if constant.target in FILLED else 0
-
-
-def why_not_followed(nodes: Collection[Node]) -> str:
-    tensors = [value(given) for node in nodes for given in (node, *node.all_input_nodes) if is_tensor(given)]
-    if any(hint(size) is None for tensor in tensors for size in tensor.shape):
-        return "its size depends on the data"
-    odd = [tensor.dtype for tensor in tensors if tensor.dtype not in CONVERSION_TO]
-    return f"the kernels take e4m3, fp16, bf16, fp32 and fp64, not {odd[0]}" if odd else "it is part of another site"
-
-
-def indexes_by_position(indices: Collection[Node | None]) -> bool:
-    """And not by a mask."""
-    return any(indices) and all(map(is_whole, filter(None, indices)))
-
-
-def reduced_axes(node: Node) -> list[int]:
-    dims, rank = arguments(node)["dim"], value(source(node)).ndim
-    return sorted({dim % max(rank, 1) for dim in ([dims] if isinstance(dims, int) else dims or range(rank))})[:rank]
-
-
-def index_tensors(gather: Node) -> list[Any]:
-    """One for each of the first axes, or None."""
-    if gather.target is aten.gather.default:
-        return [None] * (arguments(gather)["dim"] % max(value(gather).ndim, 1)) + [gather.args[2]]
-    return [gather.args[1]] if gather.target is aten.embedding.default else list(gather.args[1])  # type: ignore[arg-type]
 
 
 def converted(given: Value, old: torch.dtype, new: torch.dtype) -> Value:
@@ -199,7 +103,7 @@ class Tracer:
         if node.target in COMPARED:
             return Value(COMPARED[node.target], self.at(source(node), index), number(node.args[1]))  # type: ignore[arg-type]
         if node.target in CONSTANTS:
-            return converted(number(0 if part else _filling(node)), torch.float32, value(node).dtype)
+            return converted(number(0 if part else filling(node)), torch.float32, value(node).dtype)
         if node.target is aten.view_as_real.default:
             if index[-1].terms:
                 raise unrolled(_variable(index[-1]))
