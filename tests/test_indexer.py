@@ -15,11 +15,10 @@ import fuse_pass
 from benchmarks.models import randn
 from benchmarks.subgraphs import SUBGRAPHS, half_split
 from fuse_kernels import hardware
-from fuse_kernels.rows.op import Rows
 from fuse_pass.options import Options
 from tests.support import emulation, offline, serving
 from tests.support.graphs import rewriting, rewritten
-from tests.support.rows import both_ways, fused
+from tests.support.rows import both_ways, fused, only_kernels
 from tests.support.serving import FP8, NORMS, PAIRINGS, QUANTISERS, SLOTS, STORES, U8, WIDTH, indexer, key_arguments
 
 WHOLE = "forced: norm + rotation + fp8 + cache write"
@@ -160,7 +159,7 @@ def test_special_values(kernels):
     projected[0], projected[1, 3], projected[2, 20], projected[3, 17] = 0.0, torch.nan, torch.inf, -0.0
     got = [arg.to(kernels) for arg in (projected, weight, bias, *others)]
     want = copy.deepcopy(got)
-    with both_ways():
+    with only_kernels():  # the sign of a NaN is open, so bytes cannot be compared
         torch.compile(fn, backend=rewriting()[0], fullgraph=True)(*got)
     fn(*want)
     for given in (got, want):
@@ -390,8 +389,7 @@ def test_a_slot_out_of_range_writes_nowhere(kernel_device):
     fn, (*args, cache) = indexer("byte_indices", slots=[40, -41, 2**40])
     pool, (backend, _) = serving.noise(3, *cache.shape), rewriting()
     before = pool.clone()
-    with pytest.MonkeyPatch.context() as patch, torch.device("cpu"):
-        patch.setattr(Rows, "run_reference", lambda op: op.run_kernels(132))
+    with only_kernels(), torch.device("cpu"):
         torch.compile(fn, backend=backend)(*args, pool[1])
     assert torch.equal(pool, before)
 

@@ -44,6 +44,11 @@ def both_ways(kind=Rows):
         yield calls
 
 
+def only_kernels():
+    """Inside, a row op runs its kernel on a CPU too."""
+    return mock.patch.object(Rows, "run_reference", lambda op: op.run_kernels(132))
+
+
 def _copy(tensor):
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
