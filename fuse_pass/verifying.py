@@ -35,9 +35,7 @@ def checked(editor: Editor, name: str, olds: Sequence[Node], news: Sequence[Node
     """Stand-ins for `news` that raise at run time unless those have the values of `olds`."""
     kept = _ancestors(news, set()) - set(olds)
     inputs = {node for node in kept if is_tensor(node) or isinstance(value(node), torch.SymInt)}
-    earlier = editor.graph.find_nodes(op="call_function", target=torch.ops.fuse_pass.verify.default)
-    wholes = [*earlier, *(node for node in kept - inputs if not is_view(node))]
-    inputs.update(part for node in wholes for part in node.users if _is_part(part))
+    inputs.update(part for node in kept - inputs if not is_view(node) for part in node.users if _is_part(part))
     reached = _ancestors(olds, inputs)
     inner = sorted(node for node in reached - inputs if node.op == "call_function")
     given = sorted(reached.difference(inner))
@@ -83,6 +81,8 @@ class _Eager(Interpreter):
         return torch.promote_types(item, torch.float64) if inexact and self.wide else item
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.fuse_pass.verify.default:  # of an earlier site, whose values this one overwrites
+            return args[0]
         args, kwargs = torch.fx.node.map_aggregate((args, kwargs), self._widened)
         if target in (aten.view_as_complex.default, aten.view.dtype) and not args[0].is_contiguous():
             args = (args[0].contiguous(), *args[1:])
