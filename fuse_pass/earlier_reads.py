@@ -7,7 +7,7 @@ must go to a copy of the whole cache.
 from torch.fx import Graph, Node
 
 from fuse_kernels.rows.op import RowsInPlace
-from fuse_patterns.nodes import dependents, is_generated, is_view
+from fuse_patterns.nodes import ancestors, dependents, is_generated, is_view
 
 from . import torch_internals as internals
 
@@ -34,9 +34,5 @@ def _late_reads(write: Node) -> set[Node]:
 
 def _with_inputs(nodes: set[Node], write: Node) -> set[Node]:
     """And those that they need from behind `write`; or none, if one of these cannot move."""
-    found, pending = set(nodes), list(nodes)
-    while pending:
-        needed = [given for given in pending.pop().all_input_nodes if given > write and given not in found]
-        found.update(needed)
-        pending += needed
+    found = ancestors(nodes, lambda given: given > write)
     return set() if any(node.is_impure() for node in found) else found

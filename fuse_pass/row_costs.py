@@ -10,7 +10,18 @@ from fuse_kernels.rows.tiling import WIDEST_RESIDENT, resident
 from fuse_kernels.rows.values import Job, Value, walk
 from fuse_kernels.sizes import hint
 from fuse_patterns.jobs import elements
-from fuse_patterns.nodes import dependents, is_fusible, is_generated, is_tensor, is_view, numel, readers, source, value
+from fuse_patterns.nodes import (
+    ancestors,
+    dependents,
+    is_fusible,
+    is_generated,
+    is_tensor,
+    is_view,
+    numel,
+    readers,
+    source,
+    value,
+)
 from fuse_patterns.row_sites import RowSite
 from fuse_patterns.sums import has_bias
 
@@ -75,15 +86,9 @@ def _reads(site: RowSite, end: Node) -> int:
 
 def _read_later(site: RowSite, end: Node) -> bool:
     """Whether a reader waits for a library call that follows the site, and so cannot share the site's kernel."""
-    first, found = min(site.results), {node for node in _destinations([end]) - site.nodes if is_generated(node)}
-    pending = list(found)
-    while pending:
-        inputs = {given for given in pending.pop().all_input_nodes if given > first and is_tensor(given)} - found
-        if not all(is_generated(given) or is_view(given) or given in site.nodes for given in inputs):
-            return True
-        found |= inputs
-        pending += inputs
-    return False
+    first, following = min(site.results), {node for node in _destinations([end]) - site.nodes if is_generated(node)}
+    awaited = ancestors(following, lambda given: given > first and is_tensor(given))
+    return not all(is_generated(given) or is_view(given) or given in site.nodes for given in awaited)
 
 
 def _memory_of(node: Node) -> Node:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from fuse_kernels.sizes import dimension_order
-from fuse_patterns.nodes import aten, is_tensor, is_view, value
+from fuse_patterns.nodes import ancestors, aten, is_tensor, is_view, value
 
 from . import agreement
 from .editor import Editor
@@ -33,10 +33,11 @@ _SITES: list[_Site] = []  # a graph names its sites by their places, so it canno
 
 def checked(editor: Editor, name: str, olds: Sequence[Node], news: Sequence[Node]) -> list[Node]:
     """Stand-ins for `news` that raise at run time unless those have the values of `olds`."""
-    kept = _ancestors(news, set()) - set(olds)
+    kept = ancestors(news) - set(olds)
     inputs = {node for node in kept if is_tensor(node) or isinstance(value(node), torch.SymInt)}
     inputs.update(part for node in kept - inputs if not is_view(node) for part in node.users if _is_part(part))
-    reached = _ancestors(olds, inputs)
+    replaced = ancestors(olds, lambda node: node not in inputs)
+    reached = replaced.union(*(node.all_input_nodes for node in replaced))
     inner = sorted(node for node in reached - inputs if node.op == "call_function")
     given = sorted(reached.difference(inner))
     tensors, sizes = [node for node in given if is_tensor(node)], [node for node in given if not is_tensor(node)]
@@ -55,16 +56,6 @@ def checked(editor: Editor, name: str, olds: Sequence[Node], news: Sequence[Node
 
 def _is_part(node: Node) -> bool:
     return node.target is operator.getitem and is_tensor(node)
-
-
-def _ancestors(nodes: Sequence[Node], stop: set[Node]) -> set[Node]:
-    """With `nodes` themselves, and those of `stop` that are met."""
-    found, pending = set(nodes), list(nodes)
-    while pending:
-        inputs = set(pending.pop().all_input_nodes) - found
-        found |= inputs
-        pending += inputs - stop
-    return found
 
 
 class _Eager(Interpreter):

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -188,14 +188,21 @@ def dependents(nodes: Iterable[Node], before: Node, limit: int = 96, gone: Colle
     return found
 
 
-def comes_from(node: Node, others: Collection[Node]) -> bool:
-    """Whether it is one of `others`, or computed from one."""
-    first, found, pending = min(others, default=node), {node}, [node]
+def ancestors(nodes: Iterable[Node], within: Callable[[Node], bool] = lambda _: True) -> set[Node]:
+    """`nodes`, and those that they are computed from by a way that stays `within`."""
+    found = set(nodes)
+    pending = list(found)
     while pending:
-        inputs = {given for given in pending.pop().all_input_nodes if given >= first} - found
+        inputs = set(filter(within, pending.pop().all_input_nodes)) - found
         found |= inputs
         pending += inputs
-    return not found.isdisjoint(others)
+    return found
+
+
+def comes_from(node: Node, others: Collection[Node]) -> bool:
+    """Whether it is one of `others`, or computed from one."""
+    first = min(others, default=node)
+    return not ancestors([node], lambda given: given >= first).isdisjoint(others)
 
 
 def can_wait(results: Collection[Node], inputs: Iterable[Node], until: Node, gone: Collection[Node] = ()) -> bool:

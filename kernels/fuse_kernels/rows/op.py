@@ -49,9 +49,8 @@ class Rows(Op):
         return list(dict.fromkeys(placed)) or [torch.device("cpu")]
 
     def no_kernel(self, device: torch.device) -> str | None:
-        reason = hardware.unsupported(device)
         uses_fp8 = "e4m3" in self.program or any(tensor.dtype == FP8 for tensor in self.inputs)
-        return reason or (hardware.lacks_fp8(device) if uses_fp8 else None)
+        return super().no_kernel(device) or (hardware.lacks_fp8(device) if uses_fp8 else None)
 
     def written(self) -> list[Tensor]:
         return self.outputs()
