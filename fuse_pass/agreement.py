@@ -4,10 +4,18 @@ import torch
 from torch import Tensor
 
 TIMES_EAGERS_ERROR = 3
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 STEPS = 16  # of fp32, for an eager result that happens to be exact
 NEAR_BYTES = 0.03  # the share that may differ a little: a key by a step of fp8, a scale in its last bits
 FAR_BYTES = 0.001  # and by more: the scale of a token whose largest value was rounded the other way
 NEAR_A_QUANTISER = 2**-6  # two steps of bf16
+
+
+def other_bits(got: Tensor, want: Tensor) -> str | None:
+    """One NaN is as good as another."""
+    differing = got.view(BITS[want.itemsize]) != want.view(BITS[want.itemsize])
+    count = int((differing & ((got == got) | (want == want))).sum())
+    return f"{count} of {want.numel()} values have other bits" if count else None
 
 
 def difference(got: Tensor, want: Tensor, exact: Tensor | None, before: Tensor | None) -> str | None:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 
 import fuse_kernels
 import fuse_patterns
 from fuse_kernels import hardware
 
-from . import earlier_reads, faults, lowering, pipeline
+from . import earlier_reads, exact, faults, lowering, pipeline
 from . import torch_internals as internals
 from .layout import uses_tf32
 from .options import Options, split
@@ -25,12 +25,15 @@ class FusedBackend:
 
     `force` rewrites every site, on any device, whether or not it pays. `disable` names families to leave alone,
     or `layout` for the channels-last step. `verify` checks each rewritten site against eager at every call.
+    `exact` gives eager's bits: by our kernels where that is established, and otherwise by eager's own operators.
     """
 
     __name__ = "fuse_pass"
 
-    def __init__(self, *, force: bool = False, disable: str | Iterable[str] = (), verify: bool = False) -> None:
-        self._options = Options().updated(force=force, disable=disable, verify=verify)
+    def __init__(
+        self, *, force: bool = False, disable: str | Iterable[str] = (), verify: bool = False, exact: bool = False
+    ) -> None:
+        self._options = Options().updated(force=force, disable=disable, verify=verify, exact=exact)
 
     def __call__(
         self,
@@ -44,14 +47,17 @@ class FusedBackend:
         settings, training = internals.inductor_settings(mode, theirs), _wants_gradients(module)
         faults.warn_if_untested()
         compiled = report = None
-        if ours.force or (not training and _has_supported_device(module)):
+        if ours.exact:
+            settings |= exact.SETTINGS
+            compiled, report = _compile_exactly(module, inputs, settings, ours, training)
+        elif ours.force or (not training and _has_supported_device(module)):
             compiled, report = _compile(module, inputs, settings, ours, training)
         compiled = compiled or internals.compile_stock(module, inputs, settings)
         if recording() and report is None:  # a cache hit, or a graph that went to Inductor untouched
             report = analyse(module, inputs, settings, ours)
         if report:
             publish(report)
-            faults.warn(report)
+            faults.warn(report, ours.rival)
         return compiled
 
     def reset(self) -> None:
@@ -66,7 +72,7 @@ class FusedBackend:
 
     def __repr__(self) -> str:
         own = self._options
-        return f"FusedBackend(force={own.force}, disable={sorted(own.disable)}, verify={own.verify})"
+        return f"FusedBackend(force={own.force}, disable={sorted(own.disable)}, verify={own.verify}, exact={own.exact})"
 
 
 fused_backend = FusedBackend()
@@ -78,26 +84,42 @@ def _compile(
     """With our pass. After a fault there is no function, and after a cache hit no report."""
     parts: list[Report] = []
 
-    def run(graph: Graph) -> None:
-        parts.append(pipeline.run(graph, options, training))
-
     key = None if options.verify else _cache_key(options, training)
     settings = settings | {"triton.cudagraphs": False} if options.verify else settings
     try:
         internals.require_all()
         lowering.register()
-        compiled = internals.compile_with_pass(module, inputs, settings, run, earlier_reads.restore, key)
+        compiled = internals.compile_with_pass(module, inputs, settings, _steps(options, training, parts), key)
     except Exception as error:
         return None, _after(error, options)
     return compiled, joined(parts) if parts else None
 
 
+def _compile_exactly(
+    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], options: Options, training: bool
+) -> tuple[Callable[..., Any], Report | None]:
+    """Stock Inductor would change the bits, so what cannot be compiled stays with eager."""
+    if call := exact.untraceable(module):
+        return module.forward, Report(
+            _notes=[f"exact: a graph runs in eager, since tracing changes the bits of {call}"]
+        )
+    compiled, report = _compile(module, inputs, settings, options, training)
+    return compiled or module.forward, report
+
+
+def _steps(options: Options, training: bool, reports: list[Report]) -> internals.Steps:
+    steps = internals.Steps(
+        lambda graph: reports.append(pipeline.run(graph, options, training)), [earlier_reads.restore]
+    )
+    return steps._replace(last=[exact.hand_to_eager], decomposed=exact.DECOMPOSED) if options.exact else steps
+
+
 def analyse(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], options: Options) -> Report:
     """What a backend with those options would report of a graph."""
-    parts, training = [], _wants_gradients(module)
+    parts: list[Report] = []
     try:
         internals.require_all()
-        internals.trace_only(module, inputs, settings, lambda g: parts.append(pipeline.run(g, options, training)))
+        internals.trace_only(module, inputs, settings, _steps(options, _wants_gradients(module), parts))
     except Exception as error:
         return _after(error, options)
     return joined(parts)
@@ -106,7 +128,7 @@ def analyse(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]
 def _after(error: Exception, options: Options) -> Report:
     if options.verify or internals.is_control_flow(error):
         raise error
-    return faults.whole_graph(error)
+    return faults.whole_graph(error, options.rival)
 
 
 def _tensors(nodes: Iterable[torch.fx.Node]) -> list[torch.Tensor]:
@@ -127,7 +149,7 @@ def _has_supported_device(module: GraphModule) -> bool:
 
 def _cache_key(options: Options, training: bool) -> str:
     """All that the pass depends on and Inductor's own key lacks."""
-    return repr((_source_hash(), options.force, sorted(options.disable), training, uses_tf32()))
+    return repr((_source_hash(), options.force, options.exact, sorted(options.disable), training, uses_tf32()))
 
 
 @functools.cache

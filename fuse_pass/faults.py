@@ -24,15 +24,15 @@ def reason(error: BaseException) -> str:
     return f"a fault in fuse_pass{place}: {type(error).__name__}: {(str(error).splitlines() or [''])[0][:200]}"
 
 
-def whole_graph(error: Exception) -> Report:
-    return Report(_notes=[f"a graph was left to Inductor after {reason(error)}"], _faults=[error])
+def whole_graph(error: Exception, rival: str) -> Report:
+    return Report(_notes=[f"a graph was left to {rival} after {reason(error)}"], _faults=[error])
 
 
-def warn(report: Report) -> None:
+def warn(report: Report, rival: str = "Inductor") -> None:
     """Once, however many layers met the fault."""
     for error in report._faults[:1]:
         warning = FusePassWarning(
-            f"Some work was left to stock Inductor after {reason(error)}. The results are not affected. "
+            f"Some work was left to {rival} after {reason(error)}. The results are not affected. "
             "The option fuse_pass.verify raises the error instead."
         )
         warning.__cause__ = error

@@ -20,6 +20,12 @@ class Options:
     force: bool = False
     disable: frozenset[str] = frozenset()
     verify: bool = False
+    exact: bool = False
+
+    @property
+    def rival(self) -> str:
+        """What runs the work that we leave."""
+        return "eager's operators" if self.exact else "Inductor"
 
     def updated(self, **changes: Any) -> "Options":
         """Raises on a value that makes no sense."""

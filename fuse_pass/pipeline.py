@@ -1,6 +1,7 @@
 """The pass over one graph: recognise each site, decide it, rewrite it; then settle the layouts."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,7 +10,8 @@ from torch.fx import Graph, Node
 from fuse_kernels import hardware
 from fuse_patterns import norm_act, qk_norm_rope, residual_stream, upsampling
 from fuse_patterns.nodes import value
-from fuse_patterns.row_sites import RowSite
+from fuse_patterns.plain_arithmetic import is_plain
+from fuse_patterns.row_sites import RowSite, exactly
 from fuse_patterns.sites import Site
 
 from . import faults, image_costs, image_rewrite, masks, policy, row_costs, row_rewrite, verifying
@@ -44,11 +46,18 @@ def run(graph: Graph, options: Options, training: bool) -> Report:
     return state.report
 
 
+def _exactly(site_at: Recogniser, node: Node, claimed: Collection[Node]) -> RowSite | None:
+    return (site := site_at(node, claimed)) and exactly(site)
+
+
 class _Pass:
     def __init__(self, graph: Graph, options: Options, training: bool) -> None:
         self.graph, self.options, self.training = graph, options, training
         self.report, self.editor = Report(), Editor(graph)
-        self.layout, self.tables = Layout(graph, self._may_change_layout, training), RealTables(self.editor)
+        self.layout, self.tables = (
+            Layout(graph, self._may_change_layout, training),
+            RealTables(self.editor, options.exact),
+        )
         self.claimed = internals.backward_nodes(graph) if training else set()
 
     def _unclaimed(self) -> Iterator[Node]:
@@ -56,7 +65,8 @@ class _Pass:
 
     def _record(self, family: str, source: str, decision: Decision) -> None:
         outcome: Outcome = "fused" if decision.fuse else "left"
-        self.report.sites.append(SiteReport(family, source, outcome, decision.reason))
+        reason = f"left to eager's operators: {decision.reason}" if self.options.exact else decision.reason
+        self.report.sites.append(SiteReport(family, source, outcome, decision.reason if decision.fuse else reason))
 
     def _reading(self, step: Callable[..., Found], node: Node, *args: Any) -> Found | None:
         """A step at `node` that edits nothing, so that the pass can go on if it fails."""
@@ -66,14 +76,16 @@ class _Pass:
             if self.options.verify or internals.is_control_flow(error):
                 raise
             self.report._faults.append(error)
-            self.report._notes.append(f"{source_line(node)} was left to Inductor after {faults.reason(error)}")
+            self.report._notes.append(
+                f"{source_line(node)} was left to {self.options.rival} after {faults.reason(error)}"
+            )
             return None
 
     def _check(self, anchors: Iterable[tuple[str, Node]]) -> Check:
         if not self.options.verify:
             return lambda olds, news: news
         name = " or ".join(dict.fromkeys(f"the {family} site at {source_line(node)}" for family, node in anchors))
-        return partial(verifying.checked, self.editor, name)
+        return partial(verifying.checked, self.editor, name, self.options.exact)
 
     def image_sites(self) -> None:
         for node in self._unclaimed():
@@ -85,6 +97,8 @@ class _Pass:
                     self._record(NORM_ACT, source, decision)
 
     def _attempt(self, site: Site) -> Decision:
+        if self.options.exact:
+            return Decision(False, "eager's order of summation is not established for this family")
         if reason := image_costs.impossible(site):
             return Decision(False, reason)
         op = image_rewrite.op_for(site, self.layout)
@@ -106,6 +120,7 @@ class _Pass:
     def row_sites(self, site_at: Recogniser) -> None:
         """A site waits for the next, with which it may share a launch, as q does with k."""
         waiting: RowSite | None = None
+        site_at = partial(_exactly, site_at) if self.options.exact else site_at
         for node in self._unclaimed():
             site = self._reading(site_at, node, node, self.claimed)
             if site and waiting and not row_costs.should_share_a_launch(waiting, site):
@@ -136,14 +151,17 @@ class _Pass:
         op = row_rewrite.with_fake_tensors(site)
         if reason := op.unsupported():
             return Decision(False, reason)
-        return policy.decide(row_costs.costs(site, op, self.layout), self.options, self.training)
+        costs = row_costs.costs(site, op, self.layout)
+        if self.options.exact and not all(map(is_plain, site.nodes)):  # an operator of eager is a barrier too
+            costs = replace(costs, before=0, after=0, launches=0)
+        return policy.decide(costs, self.options, self.training)
 
     def share_masks(self) -> None:
         if set(self.report.fused) - {NORM_ACT} and not self.training and (shared := masks.share(self.editor)):
             self.report._notes.append(f"masks: {shared} attention layers read an earlier one's")
 
     def _may_change_layout(self, node: Node) -> bool:
-        allowed = not self.training and LAYOUT not in self.options.disable
+        allowed = not (self.training or self.options.exact) and LAYOUT not in self.options.disable
         return allowed and (self.options.force or not hardware.unsupported(value(node).device))
 
     def settle_layouts(self) -> None:

@@ -15,11 +15,12 @@ from .editor import Editor
 
 ALONG_A_DIM = {aten.slice.Tensor, aten.select.int, aten.cat.default, *SPLITS}
 ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor}
+COMPUTED = {aten.polar.default, aten.exp.default, *ARITHMETIC}  # whose last bits would change
 
 
 class RealTables:
-    def __init__(self, editor: Editor) -> None:
-        self.editor = editor
+    def __init__(self, editor: Editor, only_moves: bool = False) -> None:
+        self.editor, self.only_moves = editor, only_moves
         self.known: dict[Node, Node] = {}
 
     def real(self, node: Node) -> Node:
@@ -56,7 +57,7 @@ class RealTables:
             real = given if is_tensor(given) else call(aten.full.default, [], real, **options)
             return [real, call(aten.full.default, [], imaginary, **options)]
 
-        if node.op != "call_function":
+        if node.op != "call_function" or (self.only_moves and node.target in COMPUTED):
             return None
         if node.target is aten.view_as_complex.default:
             return source(node)

@@ -4,8 +4,8 @@ import contextlib
 import contextvars
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils._pytree as pytree
@@ -89,25 +89,39 @@ def _group_norm_in_its_format(x: torch.Tensor, *args: Any) -> Any:
 
 
 class _Decompositions(dict):
-    """Inductor's table, less the ops to match whole. Newer releases pickle it into the cache key."""
+    """Inductor's table, less the ops to match whole, or with `only` those. Newer releases pickle it into a key."""
 
-    def __init__(self) -> None:
+    def __init__(self, only: Collection[str] | None = None) -> None:
         super().__init__((op, rule) for op, rule in select_decomp_table().items() if op not in KEPT_WHOLE)
+        self.only = only and sorted(only)
+        for op in list(self) if only else ():
+            name = op.__name__.split(".")[0]
+            if name == "arange":
+                self[op] = functools.partial(_of_integers, self[op])
+            elif name not in only:  # type: ignore[operator]
+                del self[op]
         self[aten.native_group_norm.default] = _group_norm_in_its_format
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Decompositions, ()
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        return _Decompositions, (self.only,)
+
+
+def _of_integers(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    whole = all(isinstance(arg, int | torch.SymInt) for arg in args)
+    return (
+        rule(*args, **kwargs) if whole and not (kwargs.get("dtype") or torch.long).is_floating_point else NotImplemented
+    )
 
 
 class _ChainedPass(CustomGraphPass):
-    """Steps of ours, then the user's own pass for that hook."""
+    """Steps of ours, around the user's own pass for that hook."""
 
-    def __init__(self, ours: Sequence[Step], key: str | None, theirs: Any) -> None:
-        self.ours, self.key = ours, key
+    def __init__(self, before: Sequence[Step], key: str | None, theirs: Any, after: Sequence[Step]) -> None:
+        self.before, self.key, self.after = before, key, after
         self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] * (theirs is not None)
 
     def __call__(self, graph: Graph) -> None:
-        for step in (*self.ours, *self.theirs):
+        for step in (*self.before, *self.theirs, *self.after):
             step(graph)
 
     def __deepcopy__(self, memo: object) -> "_ChainedPass":
@@ -125,19 +139,26 @@ def compile_stock(module: GraphModule, inputs: Sequence[Any], settings: dict[str
     return compile_fx(module, inputs, config_patches=settings)
 
 
+class Steps(NamedTuple):
+    """`run` edits each functional ATen graph. `finish` follows Inductor's passes, and `last` the user's too."""
+
+    run: Step
+    finish: Sequence[Step] = ()
+    last: Sequence[Step] = ()
+    decomposed: Collection[str] | None = None  # the names of the only ops to decompose
+
+
 def compile_with_pass(
-    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Step, finish: Step, key: str | None
+    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], steps: Steps, key: str | None
 ) -> Any:
-    """Unless a cache has `key`, `run` edits each functional ATen graph, and `finish` follows Inductor's passes."""
+    """The steps run unless a cache has `key`."""
     patches = {"static_launch_user_defined_triton_kernels": True} | settings
-    hooks: dict[str, list[Step]] = {
-        "joint_custom_pre_pass": [run, decompose_kept_whole],  # the user's pass was written for a decomposed graph
-        "post_grad_custom_post_pass": [finish],
-    }
-    for hook, ours in hooks.items():
-        patches[hook] = _ChainedPass(ours, key, settings.get(hook, getattr(config, hook)))
+    first = [steps.run] + [decompose_kept_whole] * (not steps.decomposed)  # as the user's pass expects the graph
+    hooks = {"joint_custom_pre_pass": (first, ()), "post_grad_custom_post_pass": (steps.finish, steps.last)}
+    for hook, (before, after) in hooks.items():
+        patches[hook] = _ChainedPass(before, key, settings.get(hook, getattr(config, hook)), after)
     with config.patch(settings):
-        decompositions = _Decompositions()
+        decompositions = _Decompositions(steps.decomposed)
     return compile_fx(module, inputs, config_patches=patches, decompositions=decompositions)
 
 
@@ -145,17 +166,17 @@ class _Traced(BaseException):
     """Carries a graph out of AOTAutograd, past the handlers that count an Exception as a failed compilation."""
 
 
-def trace_only(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], run: Step) -> None:
-    """Call `run` on the graphs that `compile_with_pass` would give it, and generate no code."""
+def trace_only(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], steps: Steps) -> None:
+    """Call `steps.run` on the graphs that `compile_with_pass` would give it, and generate no code."""
 
     def visit(traced: GraphModule, *_: Any, **__: Any) -> Any:
         for part in reversed(list(traced.modules())):
             if isinstance(part, GraphModule):
-                run(part.graph)
+                steps.run(part.graph)
         raise _Traced
 
     with config.patch(settings), enable_python_dispatcher(), contextlib.suppress(_Traced):
-        options = {"decompositions": _Decompositions(), "keep_inference_input_mutations": True}
+        options = {"decompositions": _Decompositions(steps.decomposed), "keep_inference_input_mutations": True}
         aot_autograd(fw_compiler=visit, partition_fn=visit, **options)(module, inputs)
 
 
@@ -272,6 +293,33 @@ def register_lowering(overload: Any, lower: Callable[..., Any]) -> None:
 
     lowering.register_lowering(overload, type_promotion_kind=None)(dispatch)
     lowering.add_layout_constraint(overload, None)  # type: ignore[arg-type]  # the ops take any strides
+
+
+def has_lowering(overload: Any) -> bool:
+    return overload in lowering.lowerings
+
+
+def keep_rounding(node: Node) -> None:
+    """Inductor marks the nodes that must round as it traces them, and so misses those of a decomposition."""
+    node.meta["low_precision_pointwise_barrier"] = True
+
+
+def call_as_in_eager(node: Node) -> None:
+    """Have Inductor call the node's operator, on tensors with the strides that they have in eager."""
+    operator, originals = node.target, torch.fx.map_arg((node.args, node.kwargs), lambda given: given.meta.get("val"))
+
+    def in_eagers_strides(given: Any, original: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return list(map(in_eagers_strides, given, original))
+        return ir.ExternKernel.require_exact_strides(given, original.stride()) if is_buffer(given) else given
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        kwargs = {name: in_eagers_strides(given, originals[1][name]) for name, given in kwargs.items()}
+        call = lowering.fallback_handler(operator, add_to_fallback_set=False)
+        return call(*in_eagers_strides(args, originals[0]), **kwargs)
+
+    lower.__name__, lower._inductor_lowering_function = f"eager_{node.name}", True  # type: ignore[attr-defined]
+    node.target = lower
 
 
 def is_buffer(argument: Any) -> bool:

@@ -26,12 +26,13 @@ class _Site:
     original: GraphModule  # of the tensors, then the sizes
     orders: list[list[int]]  # of those tensors in eager's memory, which the layout step may change
     quantises: bool
+    exact: bool
 
 
 _SITES: list[_Site] = []  # a graph names its sites by their places, so it cannot be cached
 
 
-def checked(editor: Editor, name: str, olds: Sequence[Node], news: Sequence[Node]) -> list[Node]:
+def checked(editor: Editor, name: str, exact: bool, olds: Sequence[Node], news: Sequence[Node]) -> list[Node]:
     """Stand-ins for `news` that raise at run time unless those have the values of `olds`."""
     kept = ancestors(news) - set(olds)
     inputs = {node for node in kept if is_tensor(node) or isinstance(value(node), torch.SymInt)}
@@ -48,7 +49,8 @@ def checked(editor: Editor, name: str, olds: Sequence[Node], news: Sequence[Node
         copies[node].meta = {}
     graph.output([copies[node] for node in olds])
     quantises = any(is_tensor(node) and value(node).is_floating_point() and value(node).itemsize == 1 for node in inner)
-    _SITES.append(_Site(name, GraphModule({}, graph), [dimension_order(value(node)) for node in tensors], quantises))
+    orders = [dimension_order(value(node)) for node in tensors]
+    _SITES.append(_Site(name, GraphModule({}, graph), orders, quantises, exact))
     place = max(*news, *given).next
     call = editor.call(place, torch.ops.fuse_pass.verify.default, list(news), tensors, sizes, len(_SITES) - 1)
     return [editor.call(place, operator.getitem, call, index) for index in range(len(news))]
@@ -85,10 +87,12 @@ def _verify(results: list[Tensor], inputs: list[Tensor], sizes: list[int], site:
     known = _SITES[site]
     inputs = [_in_order(given, order) for given, order in zip(inputs, known.orders, strict=True)]
     eager = _Eager(known.original, wide=False).run(*inputs, *sizes)
-    exact = [None] * len(eager) if known.quantises else _Eager(known.original, wide=True).run(*inputs, *sizes)
-    for got, want, ideal in zip(results, eager, exact, strict=True):
+    unrounded = not (known.quantises or known.exact)
+    ideals = _Eager(known.original, wide=True).run(*inputs, *sizes) if unrounded else [None] * len(eager)
+    for got, want, ideal in zip(results, eager, ideals, strict=True):
         before = next((given for given in inputs if (given.shape, given.dtype) == (want.shape, want.dtype)), None)
-        if difference := agreement.difference(got, want, ideal, before):
+        difference = agreement.other_bits(got, want) if known.exact else agreement.difference(got, want, ideal, before)
+        if difference:
             raise VerificationError(f"fuse_pass.verify: {known.name} differs from eager: {difference}")
     return [result.clone() for result in results]
 

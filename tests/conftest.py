@@ -30,6 +30,11 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::fuse_pass.faults.FusePassWarning")
 
 
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames and not metafunc.definition.get_closest_marker("parametrize"):
+        metafunc.parametrize("seed", range(*map(int, metafunc.config.getoption("seeds").split(":"))))
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         for flag in FLAGS:
@@ -92,3 +97,18 @@ def pretending():
         with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
             pool.submit(int).result()  # starts the process
         yield lambda check, *args: pool.submit(check, *args).result()
+
+
+@pytest.fixture
+def card_of(monkeypatch):
+    """Call it with the compute capability to pretend. It returns a list of the devices that are then asked for one."""
+    from fuse_kernels import hardware
+
+    def pretend(capability):
+        asked = []
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: asked.append(device) or capability)
+        for cached in ("unsupported", "card"):
+            monkeypatch.setattr(hardware, cached, getattr(hardware, cached).__wrapped__)
+        return asked
+
+    return pretend

@@ -11,10 +11,6 @@ from tests.support.graphs import rewriting
 from tests.support.rows import both_ways
 
 
-def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(*map(int, metafunc.config.getoption("seeds").split(":"))))
-
-
 def test_a_perturbed_graph_keeps_its_values(seed, kernels):
     """Each site is held to eager on its own inputs. Later steps can magnify a rounding, so the ends get more room."""
     fn, args, source = generate(seed)

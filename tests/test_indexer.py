@@ -14,7 +14,6 @@ from torch import nn
 import fuse_pass
 from benchmarks.models import randn
 from benchmarks.subgraphs import SUBGRAPHS, half_split
-from fuse_kernels import hardware
 from fuse_pass.options import Options
 from tests.support import emulation, offline, serving
 from tests.support.graphs import rewriting, rewritten
@@ -367,10 +366,8 @@ def test_generated_code_leaves_eagers_bytes(pretending, kernels, case):
     assert_same_bytes(fn, [arg.to(kernels) for arg in args], backend)
 
 
-def test_a_card_with_no_fp8_leaves_the_quantiser(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 0))
-    for check in ("unsupported", "lacks_fp8"):
-        monkeypatch.setattr(hardware, check, getattr(hardware, check).__wrapped__)
+def test_a_card_with_no_fp8_leaves_the_quantiser(card_of):
+    card_of((8, 0))
     fn, args = indexer("assigned")
     (site,) = rewritten(fn, *args, options=Options(), fake_gpu=True).report.sites
     assert site.outcome == "left"

@@ -2,11 +2,20 @@
 
 from . import channel_norm, group_norm, restride, upsample  # noqa: F401
 from .direct import apply_group_norm_silu
+from .h3 import (
+    H3_VAE_OPERATOR_TABLE,
+    H3VAEOperatorSet,
+    resolve_h3_vae_operators,
+    try_qk_norm_rope_exact,
+    try_scaled_residual_exact,
+)
 from .indexer import fused_k_indexer_norm_rope, fused_k_indexer_norm_rope_store
 from .rotary import fused_inplace_qknorm_rope
 from .rowwise import SwiGLU7, available, gated_rms_norm, residual_gate_add, zero_centered_rms_norm
 
 __all__ = [
+    "H3_VAE_OPERATOR_TABLE",
+    "H3VAEOperatorSet",
     "SwiGLU7",
     "apply_group_norm_silu",
     "available",
@@ -15,5 +24,8 @@ __all__ = [
     "fused_k_indexer_norm_rope_store",
     "gated_rms_norm",
     "residual_gate_add",
+    "resolve_h3_vae_operators",
+    "try_qk_norm_rope_exact",
+    "try_scaled_residual_exact",
     "zero_centered_rms_norm",
 ]

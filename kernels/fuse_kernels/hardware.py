@@ -1,12 +1,38 @@
-"""Which devices the kernels run on."""
+"""Which kernels run on which card, and where they have eager's bits."""
 
 import functools
+from dataclasses import dataclass
 
 import torch
 
-LOWEST_CAPABILITY = (8, 0)  # the first with bf16 conversions
-LOWEST_FOR_FP8 = (8, 9)
-LOWEST_FOR_EARLY_LAUNCH = (9, 0)  # programmatic dependent launch
+
+@dataclass(frozen=True)
+class Card:
+    """The tests build every kernel for each of these. That alone says nothing of its speed or its bits."""
+
+    capability: tuple[int, int]
+    fp8: bool  # whether the kernels that convert to fp8 run, besides all others
+    early_launch: bool  # programmatic dependent launch
+    measured_on: str | None = None  # where the GPU tests and the benchmark have run
+    exact_under: tuple[str, ...] = ()  # releases of torch whose sums and functions the row kernel matched there
+
+
+CARDS = (
+    Card((8, 0), fp8=False, early_launch=False),  # the first with bf16 conversions
+    Card((8, 9), fp8=True, early_launch=False),
+    Card((9, 0), fp8=True, early_launch=True, measured_on="H200", exact_under=("2.11",)),
+    Card((10, 0), fp8=True, early_launch=True),
+    Card((10, 3), fp8=True, early_launch=True),
+    Card((12, 0), fp8=True, early_launch=True),
+)
+
+
+@functools.cache
+def card(device: torch.device) -> Card:
+    """Of a supported device. One with no row can do what the row before it can, and nothing is measured on it."""
+    capability = torch.cuda.get_device_capability(device)
+    row = max((row for row in CARDS if row.capability <= capability), key=lambda row: row.capability)
+    return row if row.capability == capability else Card(capability, row.fp8, row.early_launch)
 
 
 @functools.cache
@@ -20,22 +46,30 @@ def unsupported(device: torch.device) -> str | None:
         capability = torch.cuda.get_device_capability(device)
     except (RuntimeError, AssertionError) as error:  # fake tensors, with no driver or a build for CPUs
         return f"no supported GPU: {error}"
-    if capability < LOWEST_CAPABILITY:
-        return "no supported GPU: compute capability {}.{} is below {}.{}".format(*capability, *LOWEST_CAPABILITY)
+    if capability < CARDS[0].capability:
+        return "no supported GPU: compute capability {}.{} is below {}.{}".format(*capability, *CARDS[0].capability)
     return None
 
 
-@functools.cache
 def lacks_fp8(device: torch.device) -> str | None:
-    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < LOWEST_FOR_FP8:
-        return "no supported GPU: compute capability {}.{} has no fp8 conversion".format(*capability)
+    if device.type == "cuda" and not card(device).fp8:
+        return "no supported GPU: compute capability {}.{} has no fp8 conversion".format(*card(device).capability)
     return None
 
 
-@functools.cache
+def inexact(device: torch.device) -> str | None:
+    """Why ATen's sums and functions are not known to have the same bits in the row kernel there, or None."""
+    if unsupported(device):
+        return f"eager's sums and functions are not reproduced on {device.type}"
+    if (release := ".".join(torch.__version__.split(".")[:2])) not in card(device).exact_under:
+        capability = "{}.{}".format(*card(device).capability)
+        return f"eager's sums and functions are not established on compute capability {capability} with torch {release}"
+    return None
+
+
 def launches_early(device: torch.device) -> bool:
     """Whether a kernel can be set up while the one before it still runs."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= LOWEST_FOR_EARLY_LAUNCH
+    return device.type == "cuda" and card(device).early_launch
 
 
 @functools.cache

@@ -32,7 +32,8 @@ CONJUGATES = {aten._conj.default, aten.conj_physical.default, aten._conj_physica
 COMPLEX = {aten.view_as_complex.default, aten.view_as_real.default, aten.complex.default, *CONJUGATES}
 MAXIMA = {aten.amax.default, aten.max.dim}
 COMPARED = {getattr(aten, name).Scalar: name for name in COMPARISONS}
-MOMENTS = SUMS | VARIANCES | MAXIMA
+LENGTH = aten.linalg_vector_norm.default  # whole only in exact mode
+MOMENTS = SUMS | VARIANCES | MAXIMA | {LENGTH}
 
 
 def can_follow(node: Node) -> bool:
@@ -59,7 +60,9 @@ def can_follow(node: Node) -> bool:
         return value(source(node)).dtype in CONVERSION_TO and _is_magnitude(source(node))
     if is_cast(node) and value(node).dtype == FP8:
         return value(source(node)).dtype in CONVERSION_TO
-    if node.target in NORMS or node.target in SUMS or node.target in VARIANCES:
+    if node.target is LENGTH and arguments(node)["ord"] != 2:
+        return False
+    if node.target in NORMS or node.target in MOMENTS:
         constants = [given for name, given in arguments(node).items() if name in ("eps", "correction")]
         return value(source(node)).dtype in CONVERSION_TO and not any(isinstance(c, Node) for c in constants)
     if node.target in GATHERS:

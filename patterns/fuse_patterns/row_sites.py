@@ -9,6 +9,7 @@ from torch.fx import Node
 from fuse_kernels.rows.values import Job, Store, lanes_of
 from fuse_kernels.sizes import dimension_order
 
+from .exact_tracing import ExactTracer
 from .indices import Lost
 from .jobs import against_memory, elements, jobs_of, pieces_of
 from .nodes import can_wait, comes_from, escapes, is_generated, users, value
@@ -103,18 +104,33 @@ def traced(
     kept = [end for end in ends if not users(end) or any(u not in main and u not in replaced for u in users(end))]
     if not all(map(can_be_result, kept)):
         raise Lost("its result has strides that the op cannot give it")
+    jobs, preparing = _jobs(tracer, kept, writes), frozenset(tracer.inside) - main
+    site = RowSite((), frozenset(main | replaced), tuple(kept), tuple(writes), jobs, preparing)
+    if not site.inputs or not site.is_one_step():
+        raise Lost("one of its results is needed before one of its operands is known")
+    return site
+
+
+def _jobs(tracer: Tracer, ends: Sequence[Node], writes: Sequence[Write]) -> tuple[Job, ...]:
     pieces = [
         piece
-        for end in kept
+        for end in ends
         for piece in pieces_of(value(end).shape, lambda index, end=end: Store(end, index, tracer.at(end, index)))  # type: ignore[misc]
     ]
     for write in writes:
         pieces += pieces_of([*write.shape, write.bytes], lambda index, write=write: write.store(tracer, index))  # type: ignore[misc]
-    preparing = frozenset(tracer.inside) - main
-    site = RowSite((), frozenset(main | replaced), tuple(kept), tuple(writes), tuple(jobs_of(pieces)), preparing)
-    if not site.inputs or not site.is_one_step():
-        raise Lost("one of its results is needed before one of its operands is known")
-    return site
+    return tuple(jobs_of(pieces))
+
+
+def exactly(site: RowSite) -> RowSite:
+    """The same site with eager's bits, or with the reason why it cannot have them."""
+    if site.lost:
+        return site
+    written = {node for write in site.writes for node in write.nodes}
+    try:
+        return replace(site, jobs=_jobs(ExactTracer(site.nodes - written | site.preparing), site.ends, site.writes))
+    except Lost as lost:
+        return replace(site, lost=str(lost))
 
 
 def best_of(attempts: Iterable[Callable[[], RowSite]], nodes: Iterable[Node]) -> RowSite:

@@ -33,6 +33,7 @@ from .following import (
     CONSTANTS,
     CONVERSION_TO,
     GATHERS,
+    LENGTH,
     MAXIMA,
     MOMENTS,
     NORMS,
@@ -131,12 +132,15 @@ class Tracer:
         if isinstance(divisor, int | float) and divisor and value(node).is_cuda:
             step = call("mul", step.args[0], 1 / divisor)  # as eager does there
         if isinstance(step, Call):
-            return Value(step.function, *(self._arithmetic(arg, node, index) for arg in step.args))
+            return self._function(step.function, *(self._arithmetic(arg, node, index) for arg in step.args))
         if not isinstance(step, Node):
             return number(step)
         given, dtype = value(step), value(node).dtype
         scalar = given.is_cpu and not given.ndim  # PyTorch does not round it to the other operand's dtype
         return self._operand(step, broadcast(index, step), _accumulated(dtype) if scalar else dtype)
+
+    def _function(self, name: str, *args: Value) -> Value:
+        return Value(name, *args)
 
     def _complex(self, node: Node, index: At, part: int) -> Value:
         def operand(place: int, part: int | None) -> Value:
@@ -149,8 +153,12 @@ class Tracer:
             return operand(part, None)
         if node.target is not aten.mul.Tensor:
             return Value("neg", operand(0, part)) if part and node.target in CONJUGATES else operand(0, part)
-        products = (Value("mul", operand(0, own), operand(1, own ^ part)) for own in (0, 1))
-        return converted(Value("add" if part else "sub", *products), _accumulated(value(node).dtype), value(node).dtype)
+        first, second = ((operand(0, own), operand(1, own ^ part)) for own in (0, 1))
+        total = self._of_products(first, second, subtracts=not part)
+        return converted(total, _accumulated(value(node).dtype), value(node).dtype)
+
+    def _of_products(self, first: tuple[Value, Value], second: tuple[Value, Value], subtracts: bool) -> Value:
+        return Value("sub" if subtracts else "add", Value("mul", *first), Value("mul", *second))
 
     # Reductions
 
@@ -202,6 +210,9 @@ class Tracer:
             return Value("mean", *total.args), Value("var", *total.args)
         return mean, self._variance(node, index, axes, mean)
 
+    def _mean_square(self, node: Node, index: At, axes: list[int]) -> Value:
+        return self._variance(node, index, axes, None)
+
     @functools.cached_property
     def _fine(self) -> bool:
         return not any(is_tensor(node) and value(node).dtype == FP8 for node in self.inside)
@@ -215,6 +226,8 @@ class Tracer:
             index = tuple(Index() if dim in axes else next(kept) for dim in range(rank))
         if whole_op.target is aten.sum.dim_IntList or whole_op.target in MAXIMA:
             return self._sum(x, index, axes, lambda x: x, "amax" if whole_op.target in MAXIMA else "sum")
+        if whole_op.target is LENGTH:
+            return Value("sqrt", self._sum(x, index, axes, lambda x: Value("mul", x, x)))
         mean = self._mean(x, index, axes, lambda x: x)
         if whole_op.target is aten.mean.dim or (node is not whole_op and node.args[1] == 1):
             return mean
@@ -234,9 +247,9 @@ class Tracer:
         given, x, dtype = arguments(whole_op), source(whole_op), _accumulated(value(node).dtype)
         axes = list(range(len(index)))[-len(given["normalized_shape"]) :]
         centred = whole_op.target is aten.native_layer_norm.default
-        mean, variance = self._moments(x, index, axes) if centred else (None, self._variance(x, index, axes, None))
+        mean, variance = self._moments(x, index, axes) if centred else (None, self._mean_square(x, index, axes))
         eps = number(torch.finfo(dtype).eps if given["eps"] is None else given["eps"])
-        scale = Value("rsqrt", Value("add", variance, eps))
+        scale = self._function("rsqrt", Value("add", variance, eps))
         result = self._operand(x, index, dtype)
         result = Value("mul", Value("sub", result, mean) if mean else result, scale)
         parameters = {name: given[name] for name in ("weight", "bias") if given.get(name) is not None}

@@ -29,6 +29,7 @@ from .expressions import (
     substitute,
     unrounded,
 )
+from .following import LENGTH
 from .nodes import arguments, aten, is_tensor, output, same_values, source, users, value
 from .norms import CENTRED, MEAN, SQUARE, Norm, operator_norm
 from .views import RESHAPES, channels_second
@@ -120,6 +121,10 @@ def _moment(node: Node, axes: list[int]) -> Moment | None:
         count = COUNT if correction == 0 else call("sub", COUNT, 1 if correction is None else correction)
         variance = Derived(result, rounded(call("div", SUM, count), result), frozenset({node, result}))
         return Moment(same_values(source(node)), variance, CENTRED)
+    if node.target is LENGTH:
+        origin, length = _origin(source(node), axes), rounded(call("sqrt", SUM), node)
+        total = Derived(node, length, origin.nodes | {node})
+        return Moment(origin.node, total, origin.expression) if arguments(node)["ord"] == 2 else None
     product = same_values(source(node))
     if not (factors := product.all_input_nodes) or len(set(map(same_values, factors))) != 1:
         return None
@@ -185,7 +190,7 @@ def _weighted(statistic: Derived, x: Node, axes: list[int]) -> Iterator[Derived]
 
 def written_norm(node: Node) -> Norm | None:
     """The norm whose second moment `node` takes."""
-    axes = _reduced_axes(node) if node.target in SUMS or node.target in VARIANCES else []
+    axes = _reduced_axes(node) if node.target in (*SUMS, *VARIANCES, LENGTH) else []
     moment = _moment(node, axes) if axes else None
     if moment is None:
         return None

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from fuse_kernels.rows.text import LINE_BREAK
-from fuse_pass import faults, pipeline, torch_internals
+from fuse_pass import exact, faults, pipeline, torch_internals
 from fuse_pass.options import Options
 from fuse_pass.report import Report
 from tests.support.checking import Trap, check
@@ -49,11 +49,12 @@ def rewriting(options=FORCE, run=True):
         result.report._extend(pipeline.run(module.graph, options, training=False))
         faults.warn(result.report)
         result.text = text_of(module.graph)
-        torch_internals.decompose_kept_whole(module.graph)
+        if not options.exact:
+            torch_internals.decompose_kept_whole(module.graph)
         module.recompile()
         return module if run else lambda *_: [node.meta["val"] for node in module.graph.output_node().args[0]]
 
-    table = torch_internals._Decompositions()
+    table = torch_internals._Decompositions(exact.DECOMPOSED if options.exact else None)
     return aot_autograd(fw_compiler=rewrite, decompositions=table, keep_inference_input_mutations=True), result
 
 

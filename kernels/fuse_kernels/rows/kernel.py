@@ -14,18 +14,35 @@ from ..op import FLOATS
 from ..plan import Launch
 from ..sizes import Size, identity
 from ..steps import function, rounded
+from . import ordered
+from .exact_steps import EXACT_STEPS
 from .memory import Memory
+from .orders import MEAN, ORDERS, VARIANCE
 from .source import TYPES, Source
 from .steps import PACKED, amax, byte, divided, e4m3, larger, packed, product, quotient, remainder, scalar
 from .tiling import Tiling
-from .values import COMPARISONS, CONVERSIONS, FP8, MOMENTS, REDUCTIONS, Index, Job, Value, Var, lanes_of, number, walk
+from .values import (
+    COMPARISONS,
+    CONVERSIONS,
+    EXACT_FUNCTIONS,
+    FP8,
+    MOMENTS,
+    REDUCTIONS,
+    Index,
+    Job,
+    Value,
+    Var,
+    lanes_of,
+    number,
+    walk,
+)
 from .welford import halved, merged, of_fours
 
 F32, F64 = torch.float32, torch.float64
 STEPS = {
     step.__name__: step
     for step in (amax, byte, divided, e4m3, function, larger, packed, product, quotient, remainder, rounded, scalar)
-    + (halved, merged, of_fours)
+    + (halved, merged, of_fours, *EXACT_STEPS)
 }
 
 
@@ -115,6 +132,9 @@ class Arithmetic:
             return self.let(f"tl.zeros((1, 1), tl.float32) + {self.source.varying(args[0].constant)}")
         if op in MOMENTS:
             return self.memory.once("moments", Value("mean", *args), lambda: self._moments(*args))[MOMENTS.index(op)]
+        if op in ORDERS:
+            together = Value(MEAN if op == VARIANCE else op, *args)
+            return self.memory.once("ordered", together, lambda: self._ordered(op, *args))[op]
         if parts := _reductions(value):
             return self._reduce(parts, dtype)
         if op == "neg":
@@ -136,6 +156,8 @@ class Arithmetic:
             text = f"({texts[0]} {COMPARISONS[op]} {texts[1]}).to({TYPES[dtype]})"
         elif op == "fma":
             text = f"tl.fma({', '.join(texts)})"
+        elif op in EXACT_FUNCTIONS:
+            text = f"{op}({', '.join(self.typed(arg, F32) for arg in args)})"
         elif op == "where":
             text = f"tl.where({texts[0]} != 0, {texts[1]}, {texts[2]})"
         elif op in INFIX:
@@ -143,6 +165,10 @@ class Arithmetic:
         else:
             text = f"function({INSTRUCTIONS.index(op)}, {texts[0]}, {texts[-1]})"
         return self.let(text)
+
+    def _ordered(self, op: str, body: Value, lane: Var) -> dict[str, str]:
+        self._reduce_first([body])
+        return ordered.write(self.memory, op, lane, lambda: self.typed(body, F32))
 
     def _moments(self, body: Value, lane: Var) -> list[str]:
         """In ATen's order if no value has to change threads for that, and otherwise by two sums."""

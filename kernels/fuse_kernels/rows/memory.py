@@ -1,6 +1,7 @@
 """The loads and stores of one program: variables as ranges, indices as addresses, and their masks."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -38,7 +39,7 @@ class Memory:
         self.source, self.job, self.tiling, self.tensors = source, job, tiling, tensors
         self.head = job.rows[-1]
         self.start: dict[str, int | str] = {self.head.name: 0, LANE: 0}
-        self.known: dict[Hashable, Any] = {}
+        self.known: dict[tuple[Any, ...], Any] = {}
         self.checks: list[str] = []  # of indices from data, yet to be written; accesses are masked meanwhile
         self.row_mask: str | None = None
         self.rows = self._rows(row, slot)
@@ -86,16 +87,25 @@ class Memory:
     # Each thing is computed once for each chunk that it depends on.
 
     def once(self, key: Hashable, part: Part, make: Callable[[], Any]) -> Any:
-        key = (key, part, *(self.start[name] for name in self.start if any(var.name == name for var in part.free)))
-        if key not in self.known:
-            self.known[key] = make()
-        return self.known[key]
+        whole = (key, part, *(self.start[name] for name in self.start if any(var.name == name for var in part.free)))
+        if whole not in self.known:
+            self.known[whole] = make()
+        return self.known[whole]
 
     @contextlib.contextmanager
     def keeping_place(self) -> Iterator[None]:
         before = dict(self.start)
         yield
         self.start = before
+
+    @contextlib.contextmanager
+    def in_chunks_of(self, lanes: int) -> Iterator[None]:
+        """Held chunks of another width than the tiling's, with loads of their own."""
+        tiling, known = self.tiling, self.known
+        self.tiling = dataclasses.replace(tiling, lanes=lanes, chunks="held")
+        self.known = {key: text for key, text in known.items() if not lanes_of(key[1])}
+        yield
+        self.tiling, self.known = tiling, known
 
     def head_chunks(self, part: Part) -> Iterator[None]:
         with self.keeping_place():

@@ -1,14 +1,37 @@
 """What a row program means, in plain PyTorch."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..formula import FUNCTIONS
-from .values import BOUNDED, COMPARISONS, CONVERSIONS, DIVISIONS, LANE, REDUCTIONS, Index, Job, Part, Value, Var, walk
+from .orders import MEAN, MEAN_SQUARE, VARIANCE
+from .values import (
+    BOUNDED,
+    COMPARISONS,
+    CONVERSIONS,
+    DIVISIONS,
+    EXACT_FUNCTIONS,
+    LANE,
+    REDUCTIONS,
+    Index,
+    Job,
+    Part,
+    Value,
+    Var,
+    walk,
+)
+
+CALLS = FUNCTIONS | {exact: getattr(torch, name) for exact, name in EXACT_FUNCTIONS.items()}
+STATISTICS: dict[str, Callable[..., Tensor]] = {  # any other reduction is a sum
+    "amax": torch.amax,
+    **dict.fromkeys(("mean", MEAN), torch.mean),
+    **dict.fromkeys(("var", VARIANCE), functools.partial(torch.var, correction=0)),
+    MEAN_SQUARE: lambda x, *axes, keepdim: x.square().mean(*axes, keepdim=keepdim),
+}
 
 
 def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
@@ -51,7 +74,7 @@ def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
             return getattr(torch, value.op)(*args).to(dtype)
         if value.op == "fma":
             return (args[0].double() * args[1] + args[2]).to(dtype)
-        return args[1].where(args[0] != 0, args[2]) if value.op == "where" else FUNCTIONS[value.op](*args)
+        return args[1].where(args[0] != 0, args[2]) if value.op == "where" else CALLS[value.op](*args)
 
     @functools.cache
     def of(part: Part) -> Tensor:
@@ -76,8 +99,7 @@ def run(job: Job, tensors: Mapping[Any, Tensor]) -> None:
             )
         if part.op in REDUCTIONS:
             terms = torch.broadcast_tensors(*map(of, part.args))[0]
-            options = {"correction": 0} if part.op == "var" else {}
-            return getattr(terms, part.op)(list(map(axis, part.args[1:])), keepdim=True, **options)
+            return STATISTICS.get(part.op, torch.sum)(terms, list(map(axis, part.args[1:])), keepdim=True)
         if part.op == "byte":
             whole, place = torch.broadcast_tensors(of(part.args[0]), of(part.args[1]))
             floats = whole.new_empty(*whole.shape, 1, dtype=CONVERSIONS[part.args[0].op]).copy_(whole[..., None])

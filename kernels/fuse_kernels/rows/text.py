@@ -17,13 +17,14 @@ from typing import Any
 
 from ..formula import BINARY, FUNCTIONS, INFIX, TAKE_TWO
 from ..sizes import Size, identity, plain
+from .orders import ORDERS
 from .values import (
     BOUNDED,
     COMPARISONS,
     CONVERSIONS,
     DIVISIONS,
+    EXACT_FUNCTIONS,
     LANE,
-    MOMENTS,
     REDUCTIONS,
     Index,
     Job,
@@ -38,6 +39,7 @@ from .values import (
 )
 
 LINE_BREAK = "|"  # in a graph, since Inductor copies the arguments of nodes into one-line comments
+CALLABLE = {*FUNCTIONS, *CONVERSIONS, *EXACT_FUNCTIONS}
 DTYPE_NAMES = {dtype: name for name, dtype in CONVERSIONS.items()}
 
 
@@ -215,10 +217,11 @@ class _Reader:
             case ast.Call(func=ast.Name(id=name), args=[body, *over], keywords=[]) if name in REDUCTIONS and over:
                 lane, *heads = map(self.variable, over)
                 reduction = Value(name, self.value(body), lane, *heads)
-                allowed = [[]] if name in MOMENTS else [[], list(self.rows.values())[-1:]]
-                if lane.name == LANE and heads in allowed and not lanes_of(reduction):
+                allowed = [[], list(self.rows.values())[-1:]] if REDUCTIONS[name] else [[]]
+                in_vectors = name not in ORDERS or ORDERS[name].covers(lane.extent)
+                if lane.name == LANE and heads in allowed and in_vectors and not lanes_of(reduction):
                     return reduction
-            case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in FUNCTIONS or name in CONVERSIONS:
-                if len(args) == 1 + (name in TAKE_TWO):
+            case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in CALLABLE:
+                if len(args) == 1 + (EXACT_FUNCTIONS.get(name, name) in TAKE_TWO):
                     return Value(name, *map(self.value, args))
         raise _refusal(node)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from ..sizes import Size, cdiv, hint, identity, power_of_two
+from .orders import ORDERS
 from .values import Job, Var, lanes_of
 
 WIDEST_RESIDENT = 32768  # elements of a row that a program keeps in registers
@@ -94,6 +95,11 @@ def _gathers_its_own(job: Job) -> bool:
     return any(job.rows[-1] in at.free for load in job.gathers for at in load.args[1:] if not lanes_of(at))
 
 
+def _period(job: Job) -> int | None:
+    """If it keeps one of ATen's orders, the most lanes with which the sum and the stores share their loads."""
+    return min((ORDERS[total.op].period for total in job.reductions if total.op in ORDERS), default=None)
+
+
 def _warps(job: Job, few: bool) -> int:
     held = _held(job)
     if held <= NARROW and few and _programs_at_most(job) == 1:
@@ -102,6 +108,8 @@ def _warps(job: Job, few: bool) -> int:
         return 1 if (_pairs_neighbours(job) or _gathers_its_own(job)) and not few else 4
     if not (job.reductions and resident(job)):
         return 4
+    if period := _period(job):
+        return 2 if period == 512 and 512 < held <= 3072 and not few else max(period // 256, 4)
     if few:
         return min(max(power_of_two(held + 1) // 512, 2), 16)
     if job.across_heads:
@@ -128,11 +136,14 @@ def _tiling(job: Job, warps: int, few: bool) -> Tiling:
     if not job.reductions and len(set(stored_lanes(job))) == 1 and (width > SMALLEST_TILE or not resident(job)):
         chunks, lanes = "spread", _block(extents, 256, SMALLEST_TILE)
         rows = max(vectors, SMALLEST_TILE) // lanes
+    elif (period := _period(job)) and width > NARROW:
+        rows = max(vectors // 2 // period, 1)
+        chunks, lanes = ("held", _block(extents, 128, period)) if width <= 16 * period else ("looped", 4 * period)
     elif chunks == "looped":
         lanes = _block(extents, vectors, vectors)
         rows = vectors // lanes
     elif width <= NARROW:
-        lanes = _block(extents, 32, NARROW)
+        lanes = _block(extents, 32, min(NARROW, max(_period(job) or NARROW, 32)))
         small = few or warps == 1 or (any(extent % lanes for extent in extents) and width <= 64)
         rows = max(SMALLEST_TILE * (1 if small else 2), vectors) // power_of_two(width)
         rows = max(rows // 2, 1) if few and _gathers_its_own(job) else rows

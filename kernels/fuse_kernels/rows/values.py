@@ -12,14 +12,17 @@ from typing import Any, TypeAlias
 import torch
 
 from ..sizes import Size, hint, identity, plain
+from .orders import ORDERS
 
 LANE, HEAD = "j", "h"
 FP8 = torch.float8_e4m3fn
 CONVERSIONS = {"e4m3": FP8, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 # Of (value, variable, ...): over a lane variable and perhaps the head too. Each has the function that joins two.
-# The MOMENTS run over a lane variable alone, in the order of ATen's LayerNorm where they can.
+# The MOMENTS run over a lane variable alone, in the order of ATen's LayerNorm where they can; the ORDERS always do.
 MOMENTS = ("mean", "var")
-REDUCTIONS = {"sum": "add", "amax": "max"} | dict.fromkeys(MOMENTS, "")
+REDUCTIONS = {"sum": "add", "amax": "max"} | dict.fromkeys([*MOMENTS, *ORDERS], "")
+# Slower forms of these functions, which have the bits of ATen's CUDA kernels.
+EXACT_FUNCTIONS = {f"aten_{name}": name for name in ("div", "reciprocal", "sqrt", "rsqrt", "exp", "tanh")}
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}  # which give 0 or 1
 DIVISIONS = ("quotient", "remainder")  # of (index, size), as `//` and `%`
 BOUNDED = ("wrap", "within")  # of (index, size): an index from data. `wrap` is PyTorch's; `within` skips bad ones.

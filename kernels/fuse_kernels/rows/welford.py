@@ -19,10 +19,17 @@ def updated(mean: tl.tensor, squares: tl.tensor, x: tl.tensor, SHARE: tl.constex
 
 
 @triton.jit
-def of_fours(x: tl.tensor) -> tl.tuple:
+def quarters(x: tl.tensor) -> tl.tuple:
+    """The first of each four neighbours, then the second, and so on."""
     even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 4, 2, 2)))
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def of_fours(x: tl.tensor) -> tl.tuple:
+    first, second, third, fourth = quarters(x)
     mean, squares = updated(first, tl.zeros_like(first), second, 1 / 2)
     mean, squares = updated(mean, squares, third, 1 / 3)
     mean, squares = updated(mean, squares, fourth, 1 / 4)

@@ -1,0 +1,268 @@
+"""The option exact: eager's bits, from our kernels or else from eager's own operators."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+
+import fuse_pass
+from benchmarks.models import MODELS, randn
+from benchmarks.subgraphs import F32, SUBGRAPHS, half_split, rms
+from fuse_kernels import hardware
+from fuse_kernels.rows.op import Rows
+from fuse_pass import FusedBackend, editor
+from fuse_pass.faults import FusePassWarning
+from fuse_pass.options import Options
+from fuse_pass.verifying import VerificationError
+from tests.support import offline
+from tests.support.blocks import Block, inputs
+from tests.support.exact import CASES, assert_same_bits
+from tests.support.fuzzing import generate
+from tests.support.graphs import rewritten
+from tests.support.rows import fused
+from tests.support.traps import TRAPS, needs_gpu
+from tests.test_transformers import SURVEY, call
+
+EXACT, FORCED = FusedBackend(exact=True), FusedBackend(exact=True, force=True)
+OPTIONS = Options(exact=True, force=True)
+
+
+@pytest.fixture
+def established(monkeypatch):
+    monkeypatch.setattr(hardware, "inexact", lambda _: None)
+
+
+def assert_exact(fn, args, backend=FORCED, **how):
+    """Also for what the call does to its arguments."""
+    ours, eagers = copy.deepcopy(args), copy.deepcopy(args)
+    with torch.no_grad(), fuse_pass.record() as report:
+        assert_same_bits((torch.compile(fn, backend=backend, **how)(*ours), ours), (fn(*eagers), eagers))
+    return report
+
+
+def test_the_graph_spells_out_atens_steps(established):
+    def fn(r, x, gate, weight):
+        return F.rms_norm(torch.addcmul(r, x, gate), (256,), weight, 1e-6) * F.silu(x), rms(r @ r.T @ r)
+
+    args = [randn(40, 256) for _ in range(3)] + [randn(256)]
+    assert_expected_inline(
+        rewritten(fn, *args, options=OPTIONS, fake_gpu=True).text,
+        """\
+t0 = permute(in0, [1, 0])
+t1 = mm(in0, t0)
+t2 = mm(t1, in0)
+t3 = gated_residual(in1, in2, in0, in3, t2):
+    y0 = empty(bf16, [40, 256], [0, 1])
+    y1 = empty(fp32, [40, 256], [0, 1])
+    for h in rows(40):
+        t0 = x0[h, j256]
+        t1 = bf16(fma(t0, x1[h, j256], x2[h, j256]))
+        y0[h, j256] = bf16(bf16(t1 * aten_rsqrt(aten_mean_square(t1, j256) + 1e-06) * x3[j256]) * bf16(aten_div(t0, 1.0 + aten_exp(neg(t0)))))
+    for h in rows(40):
+        t0 = x4[h, j256]
+        y1[h, j256] = t0 * aten_rsqrt(aten_sum_4x32x1(t0 * t0, j256) * 0.00390625 + 1e-06)
+return t3, t3.1""",
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_kernel_of_a_site_keeps_its_values(name, kernels, established):
+    fn, args = CASES[name]()
+    report = fused(fn, *args, kernels=kernels, options=OPTIONS).report
+    assert report.fused == report.found
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_a_fused_site_has_eagers_bits(name):
+    with torch.device("cuda"):
+        fn, args = CASES[name]()
+    report = assert_exact(fn, args)
+    assert report.fused == report.found != {}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qk_partial", "scaled_residual", "gate_add", "swiglu7"])
+def test_a_subgraph_has_eagers_bits_over_seeds_sizes_and_scales(name):
+    with torch.device("cuda"):
+        work = SUBGRAPHS[name](False)
+    compiled = torch.compile(work.fn, backend=EXACT)
+    with torch.no_grad(), fuse_pass.record() as report:
+        for seed in range(60):
+            torch.manual_seed(seed)
+            tokens, scale = (1, 2, 17, 256, 1797, 4099)[seed % 6], (1, 30, 1e-3, 1e-7, 1e4)[seed % 5]
+            shapes = [[tokens if size == 6 else size for size in arg.shape] for arg in work.args]
+            args = [(torch.randn(s, device="cuda") * scale).to(a.dtype) for s, a in zip(shapes, work.args, strict=True)]
+            assert_same_bits(compiled(*args), work.fn(*args))
+    assert report.fused == report.found != {}
+
+
+def code_and_ptx(name):
+    fn, args = CASES[name]()
+    with mock.patch.object(hardware, "inexact", return_value=None):
+        code = offline.generated_code(fn, args, backend=EXACT)
+    return offline.launches(code), [kernel.asm["ptx"] for kernel in offline.build(code).values()]
+
+
+@pytest.mark.parametrize("name", ["qk_partial", "swiglu7", "modulated_1152", "rms_3x5120"])
+def test_an_exact_site_is_one_launch_with_no_approximate_division(pretending, name):
+    launches, (ptx,) = pretending(code_and_ptx, name)
+    assert len(launches) == 1
+    assert not any(instruction in ptx for instruction in ("div.full", "rcp.approx", "rsqrt.approx.ftz"))
+
+
+NEAR_MISSES = {
+    "a sum with a factor": lambda x: torch.add(x, x.flip(0) * x[0], alpha=0.3),
+    "this var": lambda x: (x - x.mean(-1, keepdim=True)) * x.var(-1, keepdim=True).rsqrt() * x[0],
+    "this linalg_vector_norm": lambda x: F.normalize(x, dim=-1) * x[0],
+    "arithmetic in torch.float64": lambda x: x.double() + x.flip(0).double() * x[0].double(),
+    "a sum over [254]": lambda x: F.rms_norm(x[:, :254], (254,)),
+    "a sum over [4]": lambda x: rms(x[:, :4]),
+    "between two vectors": lambda x: F.rms_norm(x.flatten()[2:130], (128,)),
+    "does not lie along memory": lambda x: rms(x.T),
+    "a bias and no weight": lambda x: F.layer_norm(x + x.flip(0), (256,), None, x[0]),
+    "a matrix product": lambda x: x[:, :128].view(40, 1, 32, 2, 2) @ rms(x.view(40, 4, 64)).view(40, 4, 32, 2, 1),
+}
+
+
+@pytest.mark.parametrize("reason", NEAR_MISSES)
+def test_a_site_whose_bits_are_not_known_stays(reason, established):
+    result = rewritten(NEAR_MISSES[reason], randn(40, 256, dtype=F32), options=OPTIONS, fake_gpu=True)
+    left = [site.reason for site in result.report.sites if site.outcome == "left"]
+    assert left
+    assert left[0].startswith("left to eager's operators: ")
+    assert reason in left[0]
+
+
+def test_a_symbolic_number_of_rows_must_not_decide_the_order(established):
+    def fn(x):
+        return rms(x.view(-1, 128)), rms(x.view(-1, 1024) + 1)
+
+    narrow, wide = rewritten(fn, randn(40 * 1024), options=OPTIONS, fake_gpu=True, dynamic=True).report.sites
+    assert (narrow.outcome, wide.outcome) == ("fused", "left")
+    assert "symbolic number of rows" in wide.reason
+
+
+def test_where_sums_are_not_established_only_plain_arithmetic_is_fused():
+    def fn(r, x, gate):
+        return r + gate * x, F.silu(F.group_norm(x, 4)), rms(x.flip(0)), r + 0.3 * x
+
+    report = assert_exact(fn, [randn(2, 8, 64) for _ in range(3)])
+    assert (report.fused, sum(report.found.values())) == ({"gated_residual": 1}, 4)
+    assert "left to eager's operators: eager's sums and functions are not reproduced on cpu" in str(report)
+
+
+def glue(x, y, steps):
+    z = F.gelu(x * 0.3 + y).softmax(-1) / 3 + (x - y).float().to(x.dtype).float().cos().mean(-1, keepdim=True)
+    waves = torch.arange(0.5, 64, device=x.device) / 7 * steps[:, None]
+    return (
+        z * y + waves,
+        -(x * 0),
+        F.avg_pool1d(torch.lerp(x, y, 0.25), 2).cumsum(-1),
+        x.T @ y + torch.full_like(x, 0.1)[0],
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_rest_of_the_graph_has_eagers_bits(device, dynamic):
+    assert_exact(glue, (randn(40, 64), randn(40, 64), torch.arange(40)), EXACT, dynamic=dynamic)
+
+
+def test_random_numbers_are_eagers(device):
+    def fn(x):
+        return x + torch.randn_like(x) * torch.rand(8)
+
+    results = []
+    for each in (fn, torch.compile(fn, backend=EXACT)):
+        torch.manual_seed(1)
+        results.append(each(torch.ones(5, 8)))
+    assert_same_bits(*results)
+
+
+def test_the_forward_pass_of_training_has_eagers_bits(device):
+    block, args = Block(), inputs()
+    got, want = torch.compile(block, backend=EXACT)(*args), block(*args)
+    assert_same_bits(got, want)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.square()[0, 0].sum(), block.q.weight) for each in (got, want))
+    )
+
+
+def test_a_call_that_tracing_would_change_keeps_its_graph_in_eager(device):
+    report = assert_exact(lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear") + 1, [randn(1, 3, 9, 9)], EXACT)
+    assert "runs in eager, since tracing changes the bits of bilinear interpolation" in str(report)
+
+
+def test_after_a_fault_the_graph_runs_in_eager(monkeypatch):
+    monkeypatch.setattr(editor.Editor, "replace", mock.Mock(side_effect=KeyError("planted")))
+    with torch._inductor.config.patch(force_disable_caches=True), pytest.warns(FusePassWarning, match="left to eager"):
+        assert_exact(half_split, [randn(6, 4, 32) for _ in range(3)])
+
+
+def test_verify_objects_to_a_single_last_bit(device, monkeypatch):
+    def spoiled(run):
+        def spoiling(op, *args):
+            results = run(op, *args)
+            results[0].view(torch.int32)[0, 0, 0] ^= 1
+            return results
+
+        return spoiling
+
+    args = [randn(6, 4, 32, dtype=F32) for _ in range(3)]
+    assert assert_exact(half_split, args, FusedBackend(exact=True, force=True, verify=True)).fused
+    monkeypatch.setattr(Rows, "no_kernel", lambda *_: "so that the op is called")
+    monkeypatch.setattr(Rows, "run_reference", spoiled(Rows.run_reference))
+    torch.compiler.reset()
+    with pytest.raises(VerificationError, match=r"qk_norm_rope site at .*subgraphs.py:\d+ .* 1 of 768 values"):
+        assert_exact(half_split, args, FusedBackend(exact=True, force=True, verify=True))
+
+
+def compare_model(build, device):
+    def run(backend):
+        torch.manual_seed(0)
+        with torch.device(device):
+            work = build()
+        return call(work, torch.compile(work.fn, backend=backend) if backend else work.fn, device)
+
+    with fuse_pass.record() as report:
+        assert_same_bits(run(EXACT), run(None))
+    return report
+
+
+@pytest.mark.parametrize("name", [n if n == "h3_vae" else pytest.param(n, marks=pytest.mark.gpu) for n in MODELS])
+def test_a_benchmark_model_has_eagers_bits(name):
+    device = "cpu" if hardware.unsupported(torch.device("cuda")) else "cuda"
+    report = compare_model(lambda: MODELS[name](False), device)
+    assert report.found
+    assert (name, device) != ("h3_vae", "cuda") or report.fused == report.found
+
+
+@pytest.mark.gpu
+@pytest.mark.survey
+@pytest.mark.parametrize("name", SURVEY)
+def test_a_public_model_has_eagers_bits(name):
+    compare_model(SURVEY[name], "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in TRAPS if not needs_gpu(TRAPS[name])])
+def test_a_trap_has_eagers_bits(name):
+    with torch.device("cuda"):
+        trap = TRAPS[name]()
+    with trap.context():
+        assert_exact(trap.fn, trap.calls[0], **trap.compile_kwargs)
+
+
+@pytest.mark.gpu
+def test_a_perturbed_graph_has_eagers_bits(seed):
+    fn, args, source = generate(seed)
+    args = [arg.cuda() for arg in args]
+    try:
+        fn(*copy.deepcopy(args))
+    except RuntimeError:
+        pytest.skip("PyTorch refuses it")
+    print(source)
+    assert_exact(fn, args, dynamic=seed % 8 == 0)
