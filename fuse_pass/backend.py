@@ -99,10 +99,9 @@ def _compile_exactly(
     module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], options: Options, training: bool
 ) -> tuple[Callable[..., Any], Report | None]:
     """Stock Inductor would change the bits, so what cannot be compiled stays with eager."""
-    if call := exact.untraceable(module):
-        return module.forward, Report(
-            _notes=[f"exact: a graph runs in eager, since tracing changes the bits of {call}"]
-        )
+    call = exact.untraceable(module)
+    if reason := "gradients are wanted" if training else call and f"tracing changes the bits of {call}":
+        return module.forward, Report(_notes=[f"exact: a graph runs in eager, since {reason}"])
     compiled, report = _compile(module, inputs, settings, options, training)
     return compiled or module.forward, report
 

@@ -32,7 +32,7 @@ DECOMPOSED = {
     *("empty_like", "full", "full_like", "fill", "zero", "zeros", "zeros_like", "ones", "ones_like", "new_empty"),
     *("new_full", "new_ones", "new_zeros", "masked_fill", "where", "clamp", "rsub", "tril", "triu", "any", "all"),
     *("alias_copy", "expand_copy", "permute_copy", "squeeze_copy", "unsqueeze_copy", "view_copy", "t_copy"),
-    *("transpose_copy", "unbind_copy", "split_with_sizes_copy", "sym_constrain_range_for_size"),
+    *("transpose_copy", "unbind_copy", "split_with_sizes_copy", "floor_divide", "sym_constrain_range_for_size"),
 }
 # Tracing replaces these with other algorithms before any backend has a say.
 RETRACED = ("batch_norm", "instance_norm", "lstm", "gru", "rnn_relu", "rnn_tanh", "stft", "istft", "flex_attention")

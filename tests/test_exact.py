@@ -107,7 +107,7 @@ def code_and_ptx(name):
     return offline.launches(code), [kernel.asm["ptx"] for kernel in offline.build(code).values()]
 
 
-@pytest.mark.parametrize("name", ["qk_partial", "swiglu7", "modulated_1152", "rms_3x5120"])
+@pytest.mark.parametrize("name", ["qk_partial", "swiglu7", "modulated_1152", "rms_3x5120", "indexer_k_store"])
 def test_an_exact_site_is_one_launch_with_no_approximate_division(pretending, name):
     launches, (ptx,) = pretending(code_and_ptx, name)
     assert len(launches) == 1
@@ -146,6 +146,14 @@ def test_a_symbolic_number_of_rows_must_not_decide_the_order(established):
     assert "symbolic number of rows" in wide.reason
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["flux", "h3_vae", "qwen3_decode"])
+def test_on_a_card_with_no_record_a_model_has_eagers_bits_too(name, monkeypatch):
+    monkeypatch.setattr(hardware, "inexact", lambda _: "not established")
+    with torch._inductor.config.patch(force_disable_caches=True):
+        assert "left to eager's operators: not established" in str(compare_model(lambda: MODELS[name](False), "cuda"))
+
+
 def test_where_sums_are_not_established_only_plain_arithmetic_is_fused():
     def fn(r, x, gate):
         return r + gate * x, F.silu(F.group_norm(x, 4)), rms(x.flip(0)), r + 0.3 * x
@@ -173,7 +181,7 @@ def test_the_rest_of_the_graph_has_eagers_bits(device, dynamic):
 
 def test_random_numbers_are_eagers(device):
     def fn(x):
-        return x + torch.randn_like(x) * torch.rand(8)
+        return x + torch.randn_like(x) * torch.rand(8, device=x.device)
 
     results = []
     for each in (fn, torch.compile(fn, backend=EXACT)):
@@ -182,13 +190,12 @@ def test_random_numbers_are_eagers(device):
     assert_same_bits(*results)
 
 
-def test_the_forward_pass_of_training_has_eagers_bits(device):
+def test_training_runs_in_eager():
     block, args = Block(), inputs()
-    got, want = torch.compile(block, backend=EXACT)(*args), block(*args)
-    assert_same_bits(got, want)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(each.square()[0, 0].sum(), block.q.weight) for each in (got, want))
-    )
+    with fuse_pass.record() as report:
+        results = torch.compile(block, backend=EXACT)(*args), block(*args)
+    assert_same_bits(*((each, torch.autograd.grad(each[0, 0, 0], block.q.weight)) for each in results))
+    assert "runs in eager, since gradients are wanted" in str(report)
 
 
 def test_a_call_that_tracing_would_change_keeps_its_graph_in_eager(device):
