@@ -2,9 +2,10 @@
 
 from . import torch_internals
 from .backend import FusedBackend, fused_backend
+from .comparing import compare
 from .explaining import explain
 from .report import record
 
-__all__ = ["FusedBackend", "explain", "fused_backend", "record"]
+__all__ = ["FusedBackend", "compare", "explain", "fused_backend", "record"]
 
 torch_internals.register_backend("fuse_pass", fused_backend)

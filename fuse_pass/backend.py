@@ -17,7 +17,7 @@ from . import earlier_reads, exact, faults, lowering, pipeline
 from . import torch_internals as internals
 from .layout import uses_tf32
 from .options import Options, split
-from .report import Report, joined, publish, recording
+from .report import Report, break_after, joined, publish, recording
 
 
 class FusedBackend:
@@ -56,7 +56,7 @@ class FusedBackend:
         if recording() and report is None:  # a cache hit, or a graph that went to Inductor untouched
             report = analyse(module, inputs, settings, ours)
         if report:
-            publish(report)
+            publish(joined([report, break_after(module)]))
             faults.warn(report, ours.rival)
         return compiled
 
@@ -89,7 +89,9 @@ def _compile(
     try:
         internals.require_all()
         lowering.register()
-        compiled = internals.compile_with_pass(module, inputs, settings, _steps(options, training, parts), key)
+        compiled = internals.compile_with_pass(
+            module, inputs, settings, _steps(options, training, parts, recording()), key
+        )
     except Exception as error:
         return None, _after(error, options)
     return compiled, joined(parts) if parts else None
@@ -106,9 +108,9 @@ def _compile_exactly(
     return compiled or module.forward, report
 
 
-def _steps(options: Options, training: bool, reports: list[Report]) -> internals.Steps:
+def _steps(options: Options, training: bool, reports: list[Report], detailed: bool = True) -> internals.Steps:
     steps = internals.Steps(
-        lambda graph: reports.append(pipeline.run(graph, options, training)), [earlier_reads.restore]
+        lambda graph: reports.append(pipeline.run(graph, options, training, detailed)), [earlier_reads.restore]
     )
     return steps._replace(last=[exact.hand_to_eager], decomposed=exact.DECOMPOSED) if options.exact else steps
 

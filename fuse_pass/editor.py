@@ -38,6 +38,7 @@ class Editor:
         self.graph = graph
         self.stale: set[Node] = set()  # nodes with a new argument, whose strides may have changed
         self.erased: set[Node] = set()
+        self.made: list[Node] = []
         # The memory that others can see, with the order that it has in eager.
         self.visible = {
             node: dimension_order(value(node))
@@ -51,6 +52,7 @@ class Editor:
             node = self.graph.call_function(target, args, kwargs)
         node.meta = {key: before.meta[key] for key in INHERITED if key in before.meta}
         node.meta["val"] = evaluate(node)
+        self.made.append(node)
         return node
 
     def call_op(self, before: Node, op: Op) -> list[Node]:

@@ -11,14 +11,14 @@ from . import faults
 from . import torch_internals as internals
 from .backend import analyse
 from .options import Options
-from .report import Report, joined
+from .report import EagerFrames, Report, break_after, joined
 
 _REACHED: contextvars.ContextVar[dict[int, Report]] = contextvars.ContextVar("fuse_pass_explained")
 
 
 def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """A graph reports when it runs, since Dynamo keeps it for the next `explain`."""
-    report = analyse(module, inputs, {}, Options())
+    report = joined([analyse(module, inputs, {}, Options()), break_after(module)])
     faults.warn(report)
 
     def run(*args: Any) -> Any:
@@ -31,10 +31,13 @@ def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What `fused_backend` would do with `fn(*args, **kwargs)`. The call runs once, in eager; no code is generated."""
     reached: dict[int, Report] = {}
+    frames = EagerFrames(Report())
     token = _REACHED.set(reached)
     try:
         with internals.leaving_no_trace():
             torch.compile(fn, backend=_backend)(*args, **kwargs)
     finally:
         _REACHED.reset(token)
+    frames.collect()
+    reached.setdefault(next(iter(reached), 0), Report())._extend(frames.report)  # Dynamo gives a function up only once
     return joined(reached.values())

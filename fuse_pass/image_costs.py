@@ -31,7 +31,7 @@ def costs(site: Site, op: ImageOp) -> Costs:
     before, after = _barriers(site, op)
     elements = hint(op.x.numel())
     return Costs(
-        _contents(site),
+        contents(site),
         op.no_kernel(op.x.device),
         elements,
         _saving(site, op),
@@ -77,7 +77,7 @@ def _saving(site: Site, op: ImageOp) -> float:
     return 2
 
 
-def _contents(site: Site) -> str:
+def contents(site: Site) -> str:
     """What the op does, in the user's terms."""
     norm, placement = site.norm, site.placement
     terms = [operand for operand in site.operands if operand.node in site.total.nodes or operand.unbiased]

@@ -1,6 +1,6 @@
 """The pass over one graph: recognise each site, decide it, rewrite it; then settle the layouts."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from fuse_kernels import hardware
 from fuse_patterns import norm_act, qk_norm_rope, residual_stream, upsampling
+from fuse_patterns.near_misses import NearMiss, near_miss_at
 from fuse_patterns.nodes import value
 from fuse_patterns.plain_arithmetic import is_plain
 from fuse_patterns.row_sites import RowSite, exactly
@@ -16,12 +17,13 @@ from fuse_patterns.sites import Site
 
 from . import faults, image_costs, image_rewrite, masks, policy, row_costs, row_rewrite, verifying
 from . import torch_internals as internals
+from .account import Account, Anchors
 from .editor import Check, Editor
 from .layout import Layout
 from .options import LAYOUT, NORM_ACT, Options
 from .policy import Decision
 from .real_tables import RealTables
-from .report import Outcome, Report, SiteReport, source_line
+from .report import Report, source_line
 
 Recogniser = Callable[[Node, Collection[Node]], RowSite | None]
 Found = TypeVar("Found")
@@ -29,12 +31,13 @@ FAILED = Decision(False, "a fault in fuse_pass")
 DISABLED = Decision(False, "disabled by fuse_pass.disable")
 
 
-def run(graph: Graph, options: Options, training: bool) -> Report:
+def run(graph: Graph, options: Options, training: bool, detailed: bool = True) -> Report:
     """Sites are taken one at a time, so that each is recognised in the graph that the earlier ones have left.
 
     A fault that only reads the graph ends up in the report. After one that is raised, the graph is of no use.
     """
-    state = _Pass(graph, options, training)
+    state = _Pass(graph, options, training, Account(detailed, options.exact))
+    misses = state.near_misses()
     state.image_sites()
     state.row_sites(qk_norm_rope.site_at)  # larger patterns first
     state.row_sites(qk_norm_rope.unrotated_site_at)
@@ -43,6 +46,9 @@ def run(graph: Graph, options: Options, training: bool) -> Report:
     state.share_masks()
     state.settle_layouts()
     graph.lint()
+    for miss, source in misses:
+        if miss.node not in state.claimed and miss.node not in state.editor.erased:
+            state.account.missed(miss, source)
     return state.report
 
 
@@ -51,22 +57,15 @@ def _exactly(site_at: Recogniser, node: Node, claimed: Collection[Node]) -> RowS
 
 
 class _Pass:
-    def __init__(self, graph: Graph, options: Options, training: bool) -> None:
+    def __init__(self, graph: Graph, options: Options, training: bool, account: Account) -> None:
         self.graph, self.options, self.training = graph, options, training
-        self.report, self.editor = Report(), Editor(graph)
-        self.layout, self.tables = (
-            Layout(graph, self._may_change_layout, training),
-            RealTables(self.editor, options.exact),
-        )
+        self.account, self.report, self.editor = account, account.report, Editor(graph)
+        self.layout = Layout(graph, self._may_change_layout, training)
+        self.tables = RealTables(self.editor, only_moves=options.exact)
         self.claimed = internals.backward_nodes(graph) if training else set()
 
     def _unclaimed(self) -> Iterator[Node]:
         return (node for node in list(self.graph.nodes) if node not in self.editor.erased and node not in self.claimed)
-
-    def _record(self, family: str, source: str, decision: Decision) -> None:
-        outcome: Outcome = "fused" if decision.fuse else "left"
-        reason = f"left to eager's operators: {decision.reason}" if self.options.exact else decision.reason
-        self.report.sites.append(SiteReport(family, source, outcome, decision.reason if decision.fuse else reason))
 
     def _reading(self, step: Callable[..., Found], node: Node, *args: Any) -> Found | None:
         """A step at `node` that edits nothing, so that the pass can go on if it fails."""
@@ -76,27 +75,37 @@ class _Pass:
             if self.options.verify or internals.is_control_flow(error):
                 raise
             self.report._faults.append(error)
-            self.report._notes.append(
-                f"{source_line(node)} was left to {self.options.rival} after {faults.reason(error)}"
-            )
+            self.account.note(f"{source_line(node)} was left to {self.options.rival} after {faults.reason(error)}")
             return None
 
-    def _check(self, anchors: Iterable[tuple[str, Node]]) -> Check:
-        if not self.options.verify:
-            return lambda olds, news: news
-        name = " or ".join(dict.fromkeys(f"the {family} site at {source_line(node)}" for family, node in anchors))
-        return partial(verifying.checked, self.editor, name, self.options.exact)
+    def _check(self, anchors: Anchors) -> Check:
+        """For the rewrite that follows."""
+        first = len(self.editor.made)
+
+        def check(olds: Sequence[Node], news: Sequence[Node]) -> Sequence[Node]:
+            self.account.replaced(anchors, self.editor.made[first:])
+            if not self.options.verify:
+                return news
+            name = " or ".join(dict.fromkeys(f"the {family} site at {source_line(node)}" for family, node in anchors))
+            return verifying.checked(self.editor, name or "an upsampling", self.options.exact, olds, news)
+
+        return check
+
+    def near_misses(self) -> list[tuple[NearMiss, str]]:
+        found = (self._reading(near_miss_at, node, node) for node in self._unclaimed() if self.account.detailed)
+        return [(miss, source_line(miss.node)) for miss in found if miss]
 
     def image_sites(self) -> None:
         for node in self._unclaimed():
             if site := self._reading(norm_act.site_at, node, node):
                 self.claimed.update(site.anchors, site.chain.nodes)
-                sources = list(map(source_line, site.anchors))
-                decision = DISABLED if NORM_ACT in self.options.disable else self._attempt(site)
-                for source in sources:
-                    self._record(NORM_ACT, source, decision)
+                anchors = [(NORM_ACT, anchor) for anchor in site.anchors]
+                self.account.describe(anchors, site.nodes, image_costs.contents(site))
+                self.account.settle(
+                    anchors, DISABLED if NORM_ACT in self.options.disable else self._attempt(site, anchors)
+                )
 
-    def _attempt(self, site: Site) -> Decision:
+    def _attempt(self, site: Site, anchors: Anchors = ()) -> Decision:
         if self.options.exact:
             return Decision(False, "eager's order of summation is not established for this family")
         if reason := image_costs.impossible(site):
@@ -107,14 +116,15 @@ class _Pass:
             return Decision(False, reason)
         decision = policy.decide(image_costs.costs(site, fake), self.options, self.training)
         if decision.fuse:
-            image_rewrite.insert(self.editor, site, op, self._check((NORM_ACT, node) for node in site.anchors))
+            image_rewrite.insert(self.editor, site, op, self._check(anchors))
         return decision
 
     def claim_disabled_cores(self) -> None:
         """So that no neighbour of another family takes them in."""
         for node in self._unclaimed() if self.options.disable else ():
             if (core := residual_stream.core_at(node)) and core.family in self.options.disable:
-                self._record(core.family, source_line(node), DISABLED)
+                self.account.describe([(core.family, node)], core.nodes, core.step)
+                self.account.settle([(core.family, node)], DISABLED)
                 self.claimed.update(core.nodes)
 
     def row_sites(self, site_at: Recogniser) -> None:
@@ -132,8 +142,8 @@ class _Pass:
                     site = self._reading(site_at, node, node, self.claimed)
             if site:
                 decision = self._reading(self._decide, node, site) or FAILED
-                for family, anchor in site.anchors:
-                    self._record(family, source_line(anchor), decision)
+                self.account.describe(site.anchors, site.nodes, " + ".join(site.steps))
+                self.account.settle(site.anchors, decision)
                 self.claimed.update(site.nodes)
                 if decision.fuse:
                     waiting = waiting.joined(site) if waiting else site
@@ -158,7 +168,7 @@ class _Pass:
 
     def share_masks(self) -> None:
         if set(self.report.fused) - {NORM_ACT} and not self.training and (shared := masks.share(self.editor)):
-            self.report._notes.append(f"masks: {shared} attention layers read an earlier one's")
+            self.account.note(f"masks: {shared} attention layers read an earlier one's")
 
     def _may_change_layout(self, node: Node) -> bool:
         allowed = not (self.training or self.options.exact) and LAYOUT not in self.options.disable
@@ -171,7 +181,5 @@ class _Pass:
                 if (site := upsampling.site_at(node)) and layout.feeds_convolution(site.end):
                     upsamplings += self._may_change_layout(node) and self._attempt(site).fuse
             converted = layout.convert(self.editor)
-            self.report._notes.append(
-                f"layout: {converted} convolutions and {upsamplings} upsamplings made channels-last"
-            )
+            self.account.note(f"layout: {converted} convolutions and {upsamplings} upsamplings made channels-last")
         layout.propagate(self.editor)

@@ -2,6 +2,8 @@
 
 import contextlib
 import contextvars
+import dataclasses
+import json
 import os
 import re
 from collections import Counter
@@ -10,9 +12,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
-Outcome = Literal["fused", "left"]  # left: to Inductor
+from . import tables
+from . import torch_internals as internals
+
+Outcome = Literal["fused", "left"]  # left: to Inductor or, under `exact`, to eager's operators
 
 
 @dataclass(frozen=True)
@@ -21,11 +26,24 @@ class SiteReport:
     source: str  # file:line in the model
     outcome: Outcome
     reason: str
+    absorbed: str = field(default="", compare=False)  # what the op does, or would do
+    bytes_saved: int = field(default=0, compare=False)  # by sites that share an op, counted at the first
+    before: str = field(default="", compare=False, repr=False)
+    after: str = field(default="", compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    source: str
+    reason: str
+    eager: bool  # whether Dynamo gave up the whole function
 
 
 @dataclass
 class Report:
     sites: list[SiteReport] = field(default_factory=list)
+    near_misses: list[SiteReport] = field(default_factory=list)
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list, repr=False)  # on whole graphs
     _faults: list[Exception] = field(default_factory=list, repr=False)  # ours, after which Inductor took over
 
@@ -38,15 +56,40 @@ class Report:
         return Counter(site.family for site in self.sites if site.outcome == "fused")
 
     def _extend(self, other: "Report") -> None:
-        self.sites += other.sites
-        self._notes += other._notes
-        self._faults += other._faults
+        for each in dataclasses.fields(self):
+            getattr(self, each.name).extend(getattr(other, each.name))
+
+    def to_json(self) -> str:
+        """An object with `found`, `fused`, `sites`, `near_misses`, `graph_breaks` and `notes`."""
+        lists = {name: list(map(vars, getattr(self, name))) for name in ("sites", "near_misses", "graph_breaks")}
+        return json.dumps({"found": self.found, "fused": self.fused, **lists, "notes": self._notes}, indent=1)
 
     def __str__(self) -> str:
-        lines = [f"{family}: {self.fused[family]} of {count} sites fused" for family, count in self.found.items()]
-        for site, count in Counter(self.sites).items():
-            lines.append(f"{count:4} x {site.family} {site.outcome} at {os.path.basename(site.source)}: {site.reason}")
-        return "\n".join([*(lines or ["no sites found"]), *dict.fromkeys(self._notes)])
+        totals = [f"{family}: {self.fused[family]} of {count} sites fused" for family, count in self.found.items()]
+        parts = ["\n".join(totals or ["no sites found"]), _site_table(self.sites, self.near_misses)]
+        parts += [_break_table(self.graph_breaks), "\n".join(dict.fromkeys(self._notes))]
+        return "\n\n".join(filter(None, parts))
+
+
+def _site_table(sites: list[SiteReport], near_misses: list[SiteReport]) -> str:
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for outcome, site in [*((site.outcome, site) for site in sites), *(("near miss", site) for site in near_misses)]:
+        why = "" if outcome == "fused" else site.reason
+        groups.setdefault((site.family, site.source, outcome, site.absorbed, why), []).append(site.bytes_saved)
+    rows = [
+        [family, os.path.basename(source), len(saved), outcome, tables.size(sum(saved)), absorbed, why]
+        for (family, source, outcome, absorbed, why), saved in groups.items()
+    ]
+    return tables.table(["family", "source", "count", "outcome", "saved", "absorbed"], rows)
+
+
+def _break_table(breaks: list[GraphBreak]) -> str:
+    rows = [
+        [os.path.basename(each.source), count, "runs in eager" if each.eager else "graph break", each.reason]
+        for each, count in Counter(breaks).items()
+    ]
+    title = "No site is found across a graph break, or in a function that runs in eager:\n"
+    return title * bool(rows) + tables.table(["source", "count", "outcome", "reason"], rows)
 
 
 def joined(parts: Iterable[Report]) -> Report:
@@ -56,18 +99,34 @@ def joined(parts: Iterable[Report]) -> Report:
     return report
 
 
-_OPEN: contextvars.ContextVar[tuple[Report, ...]] = contextvars.ContextVar("fuse_pass_reports", default=())
+def break_after(module: GraphModule) -> Report:
+    """Of the graph break that ended Dynamo's graph, if one did."""
+    return Report(graph_breaks=[GraphBreak(*found, eager=False) for found in internals.break_after(module)])
+
+
+class EagerFrames:
+    """Dynamo keeps only its last few compilations, so `collect` is called often."""
+
+    def __init__(self, report: Report) -> None:
+        self.report, self.log = report, internals.CompilationLog()
+
+    def collect(self) -> None:
+        self.report.graph_breaks += [GraphBreak(*found, eager=True) for found in self.log.new_failures()]
+
+
+_OPEN: contextvars.ContextVar[tuple[EagerFrames, ...]] = contextvars.ContextVar("fuse_pass_reports", default=())
 
 
 @contextlib.contextmanager
 def record() -> Iterator[Report]:
     """Collect what this thread's compilations do inside the block, those served from Inductor's caches included."""
-    report = Report()
-    token = _OPEN.set((*_OPEN.get(), report))
+    frames = EagerFrames(Report())
+    token = _OPEN.set((*_OPEN.get(), frames))
     try:
-        yield report
+        yield frames.report
     finally:
         _OPEN.reset(token)
+        frames.collect()
 
 
 def recording() -> bool:
@@ -75,8 +134,9 @@ def recording() -> bool:
 
 
 def publish(part: Report) -> None:
-    for report in _OPEN.get():
-        report._extend(part)
+    for frames in _OPEN.get():
+        frames.collect()
+        frames.report._extend(part)
 
 
 def source_line(node: Node) -> str:

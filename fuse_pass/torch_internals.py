@@ -22,6 +22,7 @@ try:  # stock Inductor needs none of these
     from torch._dispatch.python import enable_python_dispatcher
     from torch._dynamo import pgo
     from torch._dynamo.backends.common import aot_autograd
+    from torch._dynamo.utils import get_compilation_metrics
     from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2 as functionalised  # noqa: F401
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
     from torch._inductor import ir, lowering
@@ -189,6 +190,37 @@ def leaving_no_trace() -> Iterator[None]:
             yield
     finally:
         pgo._CODE_STATE = state
+
+
+def break_after(module: GraphModule) -> list[tuple[str, str]]:
+    """The line and the cause of the graph break that ended Dynamo's graph, if one did."""
+    end: Any = getattr(module, "compile_subgraph_reason", None)
+    frames = end.user_stack[-1:] if end and end.graph_break else []
+    return [(f"{frame.filename}:{frame.lineno}", end.reason.strip().partition("\n")[0]) for frame in frames]
+
+
+class CompilationLog:
+    """A reader of Dynamo's list of its last compilations, which all threads share."""
+
+    def __init__(self) -> None:
+        self.seen = self._entries()
+
+    def _entries(self) -> dict[int, Any]:
+        return {} if _missing else {id(entry): entry for entry in get_compilation_metrics()}
+
+    def new_failures(self) -> list[tuple[str, str]]:
+        """The line and the cause for each function that Dynamo has given up since the last call."""
+        old, self.seen = self.seen, self._entries()
+        frames = {str(entry.compile_id).partition("/")[0]: entry for entry in self.seen.values() if entry.co_filename}
+        found = []
+        for entry in (entry for key, entry in self.seen.items() if key not in old and entry.fail_reason):
+            frame = frames.get(str(entry.compile_id).partition("/")[0])  # an entry of the recompile limit has no file
+            function = f"{frame.co_filename}:{frame.co_firstlineno}" if frame else "unknown:0"
+            place = (
+                entry.fail_user_frame_filename and f"{entry.fail_user_frame_filename}:{entry.fail_user_frame_lineno}"
+            )
+            found.append((place or function, entry.fail_reason.strip().partition("\n")[0]))
+        return found
 
 
 def register_backend(name: str, backend: Any) -> None:

@@ -95,11 +95,8 @@ def test_without_a_gpu_the_code_is_inductors():
         _, ours = run_and_get_code(torch.compile(model, backend=fused_backend), *args)
     _, stock = run_and_get_code(torch.compile(model), *args)
     assert [code.split("\n", 1)[1] for code in ours] == [code.split("\n", 1)[1] for code in stock]  # after its number
-    assert str(report) == (
-        "norm_act: 0 of 1 sites fused\n"
-        f"   1 x norm_act left at test_backend.py:{MODEL_LINE.split(':')[-1]}: "
-        "no supported GPU: the tensors are on cpu; a GPU would fuse it"
-    )
+    reason = "no supported GPU: the tensors are on cpu; a GPU would fuse it"
+    assert [(site.source, site.outcome, site.reason) for site in report.sites] == [(MODEL_LINE, "left", reason)]
 
 
 def test_the_cache_hits_until_the_options_or_the_source_change(monkeypatch):

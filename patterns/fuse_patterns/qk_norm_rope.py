@@ -28,6 +28,12 @@ from .written_norms import row_norm
 NEARBY = 64  # nodes between the last step on k and that on v
 LARGEST_COPY = 2**21  # elements; to hold a larger v twice costs more memory than a launch is worth
 COPIES = (aten.cat.default, aten.clone.default)
+ACTIVATIONS = {
+    aten.relu.default: "ReLU",
+    aten.silu.default: "SiLU",
+    aten.sigmoid.default: "sigmoid",
+    aten.tanh.default: "tanh",
+}
 
 
 def site_at(node: Node, claimed: Collection[Node]) -> RowSite | None:
@@ -121,6 +127,7 @@ def _described(site: RowSite, core: Node, rotation: Rotation | None) -> RowSite:
     steps = {
         "add": any(node.target is aten.add.Tensor and node < min(inner) for node in site.nodes) if inner else False,
         "norm": bool(norms),
+        **{name: any(node.target is target for node in site.nodes) for target, name in ACTIVATIONS.items()},
         "complex rotation" if rotation and value(core).is_complex() else "rotation": rotation is not None,
         "cat": bool(joins),
         "fp8": any(is_tensor(node) and value(node).dtype == FP8 for node in site.nodes),

@@ -1,0 +1,60 @@
+"""`compare`, and the measurements that it shares with the benchmark."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+import fuse_pass
+from fuse_pass.comparing import Comparison, Result
+from fuse_pass.measuring import distance
+from fuse_pass.report import Report, SiteReport
+from tests.support.blocks import SITES, Block, inputs
+
+
+def test_each_backend_has_its_own_arguments_and_eagers_random_state(capsys):
+    def fn(x, state):
+        return x * state["count"].add_(1) + torch.rand(())
+
+    state = {"count": torch.zeros(())}
+    with torch.no_grad(), torch._inductor.config.patch(fallback_random=True):
+        comparison = fuse_pass.compare(fn, torch.ones(8), state=state)
+    assert (state["count"], comparison.inductor.error, comparison.fuse_pass.error) == (0, 0, 0)
+    assert (comparison.eager.glue_seconds, comparison.eager.peak_bytes) == (None, None)
+    assert "None of 0 sites was fused" in str(comparison)
+    assert capsys.readouterr().err.count("fuse_pass.compare [") == 4
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_has_every_figure():
+    with torch.no_grad():
+        comparison = fuse_pass.compare(Block().cuda(), *(given.cuda() for given in inputs(64)))
+    print(comparison)
+    assert comparison.report.found == SITES
+    for result in (comparison.eager, comparison.inductor, comparison.fuse_pass):
+        assert min(result.seconds, result.glue_seconds, result.peak_bytes) > 0
+        assert result.error < 1e-4
+
+
+def test_its_text():
+    results = Result(0.085, 0.06, 2**31, 0, 0), Result(0.0356, 0.0172, 2**30, 31.2, 0.028)
+    report = Report([SiteReport("norm_act", "model.py:1", "fused", "")])
+    assert_expected_inline(
+        str(Comparison(*results, Result(0.0227, 0.0044, 2**29, 25, 0.029), report)),
+        """\
+                time       glue  peak memory  compile  distance from eager
+eager      85.000 ms  60.000 ms       2.1 GB        -                    -
+inductor   35.600 ms  17.200 ms       1.1 GB   31.2 s              2.8e-02
+fuse_pass  22.700 ms   4.400 ms     536.9 MB   25.0 s              2.9e-02
+
+fuse_pass is 1.57x as fast as stock Inductor, with 1 of 1 sites fused.""",
+    )
+    assert "ties with" in str(Comparison(*results, results[1], report))
+
+
+def test_distance_takes_the_worst_output_and_equal_infinities_as_equal():
+    want = [torch.tensor([3.0, 4.0, -torch.inf, torch.nan]), torch.tensor([True]), torch.ones(0)]
+    assert distance(want, want) == {"error": 0, "identical": 1, "same_bits": True}
+    got = [torch.tensor([3.0, 4.5, -torch.inf, torch.nan]), *want[1:]]
+    assert distance(got, want) == {"error": pytest.approx(0.1), "identical": 0.75, "same_bits": False}
+    assert not distance([torch.tensor([0.0])], [torch.tensor([-0.0])])["same_bits"]
+    assert distance([torch.tensor([torch.nan])], [torch.ones(1)])["error"] != 0

@@ -1,0 +1,148 @@
+"""What the report says, and its forms."""
+
+import json
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+
+import fuse_pass
+from benchmarks.models import randn
+from benchmarks.subgraphs import half_split, rms
+from tests.support.graphs import rewritten
+
+
+def without_lines(report):
+    return re.sub(r"\w+\.py:\d+ *", "FILE  ", re.sub(r"source +", "source  ", str(report)))
+
+
+def layers(x, w, gate, cos, sin):
+    for _ in range(3):
+        q = half_split(F.relu(rms(x.view(64, 4, 32))), cos, sin).to(x.dtype)
+        x = x + gate * (q.flatten(1) @ w)
+    return F.silu(x @ w) * (x @ w.T), rms((x @ w).view(torch.float8_e5m2).double().T)
+
+
+def layers_report():
+    return rewritten(layers, randn(64, 128), randn(128, 128), randn(128), *[randn(64, 1, 32)] * 2, fake_gpu=True).report
+
+
+def test_repeated_layers_are_one_row():
+    assert_expected_inline(
+        without_lines(layers_report()),
+        """\
+qk_norm_rope: 3 of 3 sites fused
+gated_residual: 3 of 3 sites fused
+rms_norm: 1 of 1 sites fused
+
+family          source  count  outcome       saved  absorbed
+qk_norm_rope    FILE  3  fused        1.7 MB  norm + ReLU + rotation
+gated_residual  FILE  3  fused       98.3 kB  gated add
+rms_norm        FILE  1  fused      268.3 kB  RMSNorm
+swiglu          FILE  1  near miss         -  SwiGLU
+    it has no clamps, and Inductor already runs it as one kernel""",
+    )
+
+
+def test_a_site_shows_its_graph_before_and_after():
+    (site,) = rewritten(lambda r, x, g: r + g * x, randn(5, 16), randn(5, 16), randn(16)).report.sites
+    assert_expected_inline(
+        f"{site.before}\n\n{site.after}",
+        """\
+in0: bfloat16[16]
+in1: bfloat16[5, 16]
+in2: bfloat16[5, 16]
+t0: bfloat16[5, 16] = aten.mul.Tensor(in0, in1)
+t1: bfloat16[5, 16] = aten.add.Tensor(in2, t0)
+
+in0: bfloat16[5, 16]
+in1: bfloat16[16]
+in2: bfloat16[5, 16]
+t0 = fuse_pass.rows('gated_residual', [in0, in1, in2], ..., [])
+    y0 = empty(bf16, [5, 16], [0, 1])
+    for h in rows(5):
+        y0[h, j16] = bf16(x0[h, j16] + bf16(x1[j16] * x2[h, j16]))""",
+    )
+    assert site.bytes_saved == 2 * 5 * 16 * 2  # the product, written and read
+
+
+def test_a_convolution_whose_bias_is_absorbed_is_not_counted_as_saved():
+    def fn(x, weight, bias):
+        return F.silu(F.group_norm(F.conv2d(x, weight, bias), 4))
+
+    (site,) = rewritten(fn, randn(1, 8, 5, 5), randn(8, 8, 1, 1), randn(8)).report.sites
+    assert (site.absorbed, site.bytes_saved) == ("bias + GroupNorm + SiLU", 2 * 8 * 25 * 2)
+
+
+def test_json_holds_all_of_it():
+    report = layers_report()
+    data = json.loads(report.to_json())
+    assert list(data) == ["found", "fused", "sites", "near_misses", "graph_breaks", "notes"]
+    assert (data["found"], data["fused"]) == (report.found, report.fused)
+    assert [(site["source"], site["after"]) for site in data["sites"]] == [(s.source, s.after) for s in report.sites]
+    assert list(data["near_misses"][0]) == [
+        "family",
+        "source",
+        "outcome",
+        "reason",
+        "absorbed",
+        "bytes_saved",
+        "before",
+        "after",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (lambda x, y: half_split(F.gelu(rms(x)), y, y), [("qk_norm_rope", "gelu stands between them")]),
+        (lambda x, y: half_split(rms(x).cumsum(-1), y, y), [("qk_norm_rope", "cumsum stands between them")]),
+        (lambda x, y: F.layer_norm(x, (32,)), [("gated_residual", "no modulation")]),
+        (lambda x, y: F.silu(x) * y, [("swiglu", "no clamps")]),
+        (lambda x, y: half_split(F.gelu(rms(x)) @ y.T @ y, y, y), []),
+        (lambda x, y: half_split(F.layer_norm(x, (32,)), y, y), []),
+        (lambda x, y: rms(x) * F.silu(y), []),
+        (lambda x, y: F.silu(x.clamp(max=7)) * y.clamp(-7, 7), []),
+    ],
+)
+def test_near_misses(fn, expected):
+    misses = fuse_pass.explain(fn, torch.randn(8, 32), torch.randn(8, 32)).near_misses
+    assert [miss.family for miss in misses] == [family for family, _ in expected]
+    assert all(words in miss.reason for miss, (_, words) in zip(misses, expected, strict=True))
+
+
+def given_up(x):
+    for _ in range(2):
+        x = rms(x) if x.sum() > 0 else x
+    return x
+
+
+def broken(x):
+    x = x + 1
+    torch._dynamo.graph_break()
+    return given_up(x)
+
+
+def test_graph_breaks_and_functions_in_eager_are_named_each_time():
+    reports = [fuse_pass.explain(broken, torch.ones(4, 8)) for _ in range(2)]
+    torch.compiler.reset()
+    with fuse_pass.record() as recorded:
+        torch.compile(broken, backend="fuse_pass")(torch.ones(4, 8))
+    lines = {(f"{__file__}:{fn.__code__.co_firstlineno + 2}", fn is given_up) for fn in (broken, given_up)}
+    for report in (*reports, recorded):
+        assert {(each.source, each.eager) for each in report.graph_breaks} == lines
+        assert re.search(r"test_report.py:\d+ +1 +runs in eager +Data-dependent branching", str(report))
+
+
+def test_the_recompile_limit_is_named():
+    def fn(x, name):
+        return x.view(len(name), -1)
+
+    with torch._dynamo.config.patch(recompile_limit=1), fuse_pass.record() as report:
+        for name in ("a", "bb"):
+            torch.compile(fn, backend="fuse_pass")(torch.ones(4), name)
+    (entry,) = report.graph_breaks
+    assert (entry.source, entry.eager) == (f"{__file__}:{fn.__code__.co_firstlineno}", True)
+    assert "limit" in entry.reason
