@@ -129,7 +129,13 @@ def build(code, capability=90):
     return built
 
 
-def build_direct(op):
+def build_direct(op, capability=90):
     """Compile the kernels that an op launches when it is called from eager code."""
-    plan = op.plan(CARD.multi_processor_count)
-    return [launch.kernel.warmup(*launch.args, grid=(1,), num_warps=launch.warps) for launch in plan.launches]
+
+    def built(launch):
+        args = (*launch.args[:-1], True) if launch.early and capability >= 90 else launch.args
+        own = launch.kernel.warmup(*args, grid=(1,), num_warps=launch.warps)
+        target = GPUTarget("cuda", capability, 32)
+        return own if target == own.metadata.target else triton.compile(own.src, target, {"num_warps": launch.warps})
+
+    return list(map(built, op.plan(CARD.multi_processor_count).launches))

@@ -1,0 +1,120 @@
+"""Every kernel builds for every card, with no GPU."""
+
+import importlib
+import pkgutil
+import re
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+import fuse_kernels
+from benchmarks.models import randn
+from benchmarks.subgraphs import SUBGRAPHS
+from fuse_kernels import hardware
+from fuse_kernels.op import Op
+from fuse_kernels.plan import map_tensors
+from fuse_pass.options import FAMILIES
+from tests.support import offline
+from tests.support.calls import CALLS, LAST4, group_norm, image
+from tests.test_direct_indexer import arguments, for_keys
+from tests.test_direct_rows import q_and_k, rope_arguments
+
+CARDS = [80, 89, 90, 100, 103, 120]
+IMAGE_OPS = {
+    "group_norm_in_one_launch": CALLS["fp16"],
+    "group_norm_in_two": lambda: group_norm(image(2, 320, 64, 64), 32),
+    "group_norm_in_three": lambda: group_norm(image(1, 128, 1024, 1024, order=LAST4), 32, order=LAST4),
+    "channel_norm": CALLS["l2_mixed_pad"],
+    "wide_channel_norm": CALLS["layer_norm_too_wide_for_registers"],
+    "upsample": CALLS["upsample_sum"],
+}
+ROW_SITES = {
+    "qk_half_split": "qk_norm_rope",
+    "qk_complex": "qk_norm_rope",
+    "qk_across_heads": "qk_norm_rope",
+    "indexer_k": "indexer_k",
+    "indexer_k_store": "indexer_k",
+    "gate_norm_modulate": "gated_residual",
+    "gated_rms": "rms_norm",
+    "swiglu7": "swiglu",
+}
+DIRECT = {
+    "apply_group_norm_silu": lambda fn: fn(
+        *offline.on_fake_gpu((torch.empty(2, 8, 4, 4), torch.nn.GroupNorm(2, 8))), torch.nn.SiLU()
+    ),
+    "fused_inplace_qknorm_rope": lambda fn: fn(*q_and_k((given := rope_arguments())[0]), *given[1:], is_neox=False),
+    "fused_k_indexer_norm_rope": lambda fn: fn(**for_keys(arguments([0, 1]))),
+    "fused_k_indexer_norm_rope_store": lambda fn: fn(**arguments([0, 1])),
+    "gated_rms_norm": lambda fn: fn(randn(3, 128), randn(3, 128), randn(128), 1e-6),
+    "residual_gate_add": lambda fn: fn(randn(3, 128), randn(3, 128), randn(128)),
+    "zero_centered_rms_norm": lambda fn: fn(randn(3, 128), randn(128), 1e-6),
+    "SwiGLU7": lambda kind: kind()(randn(3, 128)),
+}
+
+
+def cards_for(name):
+    return CARDS[1:] if name.endswith("_store") else CARDS  # sm80 has no fp8
+
+
+def targets(kernels):
+    """The cards that these kernels have machine code for."""
+    return {int(re.search(r"\.target sm_(\d+)", kernel.asm["ptx"])[1]) for kernel in kernels if kernel.asm["cubin"]}
+
+
+def image_op(name):
+    with torch.device("meta"):
+        return IMAGE_OPS[name]()
+
+
+def image_targets(name):
+    return [targets(offline.build_direct(image_op(name), card)) for card in CARDS]
+
+
+def row_targets(name):
+    with torch.device("meta"):
+        work = SUBGRAPHS[name](True)
+    code = offline.generated_code(work.fn, work.args, backend="fuse_pass")
+    assert f"fuse_pass_{ROW_SITES[name]}" in offline.launches(code)
+    return [targets(offline.build(code, card).values()) for card in cards_for(name)]
+
+
+def direct_targets(name):
+    with (
+        torch.no_grad(),
+        mock.patch.object(hardware, "unsupported", return_value=None),
+        mock.patch.object(Op, "__call__", autospec=True, side_effect=lambda op: op.outputs()) as called,
+    ):
+        DIRECT[name](getattr(fuse_kernels, name))
+    (op,) = called.call_args.args
+    unfaked = type(op)(*map_tensors(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype), op.arguments()))
+    return [targets(offline.build_direct(unfaked, card)) for card in cards_for(name)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [(image_targets, name) for name in IMAGE_OPS]
+    + [(row_targets, name) for name in ROW_SITES]
+    + [(direct_targets, name) for name in DIRECT],
+)
+def test_it_builds_for_every_card(pretending, build, name):
+    assert pretending(build, name) == [{card} for card in cards_for(name)]
+
+
+def image_kernels():
+    """Those in the source that no other calls, and those that IMAGE_OPS launch."""
+    names = [each.name for each in pkgutil.iter_modules(fuse_kernels.__path__, "fuse_kernels.")]
+    members = [member for name in names for member in vars(importlib.import_module(name)).values()]
+    functions = [member.fn for member in members if isinstance(member, triton.JITFunction)]
+    called = {name for function in functions for name in function.__code__.co_names}
+    launched = {launch.kernel.__name__ for name in IMAGE_OPS for launch in image_op(name).plan(132).launches}
+    return {function.__name__ for function in functions} - called, launched
+
+
+def test_no_kernel_family_or_direct_function_is_left_out(pretending):
+    written, launched = pretending(image_kernels)
+    assert written == launched
+    assert {"norm_act", *ROW_SITES.values()} == set(FAMILIES)
+    assert {"available", *DIRECT} == set(fuse_kernels.__all__)
