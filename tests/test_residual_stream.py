@@ -334,6 +334,15 @@ def test_a_near_miss_stays(name):
     assert not rewritten(NEAR_MISSES[name], *stream()).report.found
 
 
+def test_a_norm_that_is_left_out_of_a_site_is_left_whole():
+    """The gated add cannot take the `cat` in, whose other part is transposed."""
+
+    def fn(r, x, projection):
+        return torch.cat([rms(r + projection[..., :WIDTH] * x), (x.mT @ x).mT], 1)
+
+    assert rewritten(fn, *stream(F32)).report.found == {"gated_residual": 1, "rms_norm": 1}
+
+
 def test_a_disabled_family_is_not_taken_in_by_a_neighbour():
     options = Options(force=True, disable=frozenset({"rms_norm"}))
     result = rewritten(block("plain", "rms_norm"), *stream(), options=options)

@@ -98,6 +98,7 @@ def branches_after(start: Collection[Node], stop: Collection[Node], passes: Call
         joins = node not in stop and waiting.isdisjoint(node.all_input_nodes) and passes(node)
         (group if joins and _continues(node, group, ()) else waiting).add(node)
         pending = sorted({*pending, *users(node)} - group)
+    joined = frozenset(group)
 
     def is_result(node: Node) -> bool:
         return not group.issuperset(users(node))
@@ -106,9 +107,9 @@ def branches_after(start: Collection[Node], stop: Collection[Node], passes: Call
         following = [reader for reader in readers(node) if reader not in group]
         if not can_be_result(node) or (is_free(node) and not escapes(node) and not is_widening(node)):
             return True
-        return all(is_fusible(reader) and not is_bytes(reader) for reader in following) and (
-            is_free(node) or (node not in start and group.isdisjoint(node.users))
-        )
+        # A reduction that has left the group takes what feeds it along, so that no norm is cut in two.
+        taken = all((is_fusible(reader) or reader in joined) and not is_bytes(reader) for reader in following)
+        return taken and (is_free(node) or (node not in start and group.isdisjoint(node.users)))
 
     for node in sorted(group, reverse=True):
         if is_result(node) and is_better_outside(node):
