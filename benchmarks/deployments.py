@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.models import MODELS, Workload, prefill, prepare, qwen3_config, randn
+from benchmarks.models import MODELS, Workload, decode, prefill, prepare, qwen3_config, randn
 from benchmarks.subgraphs import SUBGRAPHS
 
 Build = Callable[[bool], Workload]
@@ -27,6 +27,10 @@ def flux(full: bool) -> Workload:
 
 def qwen3(full: bool) -> Workload:
     return prefill(qwen3_config(2048, 6144, 16, 8, 2), 8192) if full else MODELS["qwen3_prefill"](False)
+
+
+def qwen3_decode(full: bool) -> Workload:
+    return decode(qwen3_config(2048, 6144, 16, 8, 2), 1, 512) if full else MODELS["qwen3_decode"](False)
 
 
 def vae(full: bool) -> Workload:
@@ -67,9 +71,8 @@ def training(work: Workload) -> Workload:
 
 
 def gradients(work: Workload, result: Any) -> tuple[Tensor, ...]:
-    """Of a loss on the first output."""
-    output = tree_leaves(result)[0]
-    return torch.autograd.grad(output, work.trained, output.detach().flip(-1))
+    outputs = [output for output in tree_leaves(result) if output.requires_grad]
+    return torch.autograd.grad(outputs, work.trained, [output.detach().flip(-1) for output in outputs])
 
 
 def lora_config(net: nn.Module, within: str = "") -> Any:
@@ -162,6 +165,6 @@ DEPLOYMENTS = {
     "qwen3_swapped_lora": deployed(swapped_lora, qwen3),
     "flux_offload": deployed(group_offload, flux),
     "qwen3_offload": deployed(offload, qwen3),
-    "qwen3_int8": deployed(int8, qwen3),
+    "qwen3_decode_int8": deployed(int8, qwen3_decode),
     "flux_fp8": deployed(fp8, flux),
 }

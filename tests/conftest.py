@@ -13,7 +13,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 FLAGS = {
     "survey": "over a hundred public models at tiny sizes",
     "pretrained": "two small models that are downloaded from Hugging Face",
-    "slow": "tests that compile in further processes",
+    "slow": "tests that compile much, or in further processes",
 }
 
 

@@ -72,7 +72,8 @@ def on_fake_gpu(value):
             fake.__dict__.update({k: v for k, v in tensor.__dict__.items() if k.startswith("_dynamo")})
             return torch.nn.Parameter(fake, False) if isinstance(tensor, torch.nn.Parameter) else fake
 
-    with mock.patch.dict("copy._deepcopy_dispatch", {torch.Tensor: on_gpu, torch.nn.Parameter: on_gpu}):
+    copiers = {torch.Tensor: on_gpu, torch.nn.Parameter: on_gpu, torch.device: lambda *_: torch.device("cuda", 0)}
+    with mock.patch.dict("copy._deepcopy_dispatch", copiers):
         return copy.deepcopy(value)
 
 
