@@ -1,6 +1,10 @@
 """A `torch.compile` backend that rewrites unchanged models to fused Triton kernels."""
 
-from . import torch_internals
+from . import importing
+
+with importing.without_side_effects():
+    from . import torch_internals
+
 from .backend import FusedBackend, fused_backend
 from .explaining import explain
 from .report import record

@@ -1,0 +1,227 @@
+"""`fuse-pass run`, against Python's own running of the same script."""
+
+import copy
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from fuse_pass import FusedBackend, cli, running, torch_internals
+from tests.support.snippets import ROOT
+
+NOTHING = "fuse-pass: this process compiled nothing. It must call torch.compile with Inductor, and run the result.\n"
+COMMAND = [sys.executable, "-c", "import fuse_pass.cli; fuse_pass.cli.main()", "run"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(str(ROOT / part) for part in ("", "patterns", "kernels")))
+
+
+def finished(command, environment=None):
+    done = subprocess.run(command, env=environment, input="piped", capture_output=True, text=True, timeout=900)
+    return done.returncode, done.stdout, done.stderr
+
+
+class Replaced(Exception):
+    pass
+
+
+@pytest.fixture
+def command(monkeypatch):
+    """Runs the command line, with a child process in place of the replaced one."""
+
+    def execve(program, arguments, environment):
+        settings = environment["FUSE_PASS_RUN"].replace(f'"pid": {os.getpid()}', "\"pid\": '$$'")
+        raise Replaced(finished(["sh", "-c", f"FUSE_PASS_RUN='{settings}' exec \"$@\"", "sh", *arguments], environment))
+
+    def run(*arguments):
+        with pytest.raises(Replaced) as replaced:
+            cli.main(["run", *arguments])
+        return replaced.value.args[0]
+
+    monkeypatch.setattr(os, "execve", execve)
+    return run
+
+
+SURROUNDINGS = """
+import sys
+print(sys.argv, sys.path, __name__, __file__, sys.modules["__main__"].__dict__ is globals(), input())
+print("torch" in sys.modules)
+"""
+ENDINGS = {
+    "": 0,
+    "sys.exit(7)": 7,
+    "sys.exit('why')": 1,
+    "1 / 0": 1,
+    "(": 1,
+    "raise KeyboardInterrupt": -signal.SIGINT,
+    "sys.stderr.close()": 0,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("start", [["tool/main.py"], ["-m", "tool.main"]], ids=["script", "module"])
+def test_a_script_runs_and_ends_as_under_python(start, ending, command, tmp_path):
+    (tmp_path / "tool").mkdir()
+    (tmp_path / "tool/main.py").write_text(SURROUNDINGS + ending)
+    arguments = [*start, "--force", "-m", "two words", "--", "-h"]
+    code, printed, errors = finished([sys.executable, *arguments])
+    assert code == ENDINGS[ending]
+    assert command("--verify", *arguments) == (code, printed, errors + NOTHING)
+
+
+def test_a_sitecustomize_of_the_users_still_runs(command, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('theirs')")
+    (tmp_path / "main.py").write_text("import sitecustomize; print(sitecustomize.__file__)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert command("main.py") == (0, f"theirs\n{tmp_path}/sitecustomize.py\n", NOTHING)
+
+
+def test_a_child_process_that_compiles_nothing_is_silent(command, tmp_path):
+    (tmp_path / "main.py").write_text("import subprocess, sys; subprocess.run([sys.executable, '-c', 'print(1)'])")
+    assert command("main.py") == (0, "1\n", NOTHING)
+
+
+def test_the_flags_become_options(command, tmp_path):
+    (tmp_path / "main.py").write_text("import os; print(os.environ['FUSE_PASS_RUN'])")
+    _, printed, _ = command("--exact", "--disable", "layout,swiglu", "--disable=rms_norm", "main.py", "--force")
+    assert json.loads(printed)["options"] == {"fuse_pass.exact": True, "fuse_pass.disable": "layout,swiglu,rms_norm"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "name a script"), (["-m"], "name a script"), (["--disable", "rope", "main.py"], "unknown family 'rope'")],
+)
+def test_a_wrong_command_line_runs_nothing(arguments, message, command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        command(*arguments)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kwargs", [{"backend": "eager"}, {"backend": print}, {"options": {"use_aoti": True}}])
+def test_another_backend_is_left_alone(kwargs):
+    assert running.redirected(kwargs, {}) == kwargs
+
+
+@pytest.mark.parametrize("backend", [None, "inductor", "fuse_pass", FusedBackend(disable="layout")])
+def test_a_call_keeps_its_settings_and_shares_code_with_an_equal_one(backend, monkeypatch):
+    seen, counts = [], counters["stats"]
+    monkeypatch.setattr(running, "_REPORTS", [])
+    monkeypatch.setattr(torch_internals, "compile_stock", lambda graph, _, config: seen.append(config) or graph.forward)
+    counts.clear()
+    for tokens in (6, 9):
+        kwargs = {"mode": "reduce-overhead", "dynamic": True} | ({"backend": backend} if backend else {})
+        kwargs = copy.deepcopy(running.redirected(kwargs, {"fuse_pass.disable": "rms_norm"}))
+        torch.compile(lambda x: torch.rms_norm(x, (64,)), **kwargs)(torch.randn(tokens, 64))
+    assert (seen, counts["unique_graphs"]) == ([{"triton.cudagraphs": True}], 1)
+    assert [site.outcome for site in running._REPORTS[0].sites] == ["left"]
+    assert "disable" in running._REPORTS[0].sites[0].reason
+
+
+# Each way of compiling takes a norm of its own, and prints how many graphs have then reached the backend.
+SPELLINGS = """
+import os, sys, threading
+os.environ["TORCHINDUCTOR_SIZE_ASSERTS"] = "0"
+import torch
+from torch import compile
+from torch.nn.attention.flex_attention import flex_attention
+from tests.support import snippets
+from fuse_pass.running import _REPORTS
+
+assert not torch._inductor.config.size_asserts
+device = sys.argv[1]
+x = torch.randn(4, 16).to(device)
+
+def norm(x):
+    return torch.rms_norm(x, (16,))
+
+def decorated():
+    @torch.compile
+    def bare(x): return norm(x)
+    @torch.compile(options={"size_asserts": False})
+    def configured(x): return norm(x)
+    bare(x), configured(x)
+
+def method():
+    layer = torch.nn.Module()
+    layer.forward = lambda x: norm(x)
+    layer.compile(fullgraph=True)
+    layer(x)
+
+def threaded():
+    thread = threading.Thread(target=torch.compile(lambda x: norm(x)), args=(x,))
+    thread.start(), thread.join()
+
+def others():
+    torch.compile(lambda x: norm(x), backend="aot_eager")(x)
+    torch.cond(x.sum() > 0, norm, norm, (x,))
+    flex_attention(*[x[None, None]] * 3)
+
+@torch.no_grad()
+def blocks():
+    pipe, request = snippets.pipeline(device)
+    pipe.transformer.compile_repeated_blocks(fullgraph=True)
+    pipe(**request)
+
+def generate():
+    from transformers import CompileConfig
+    llm, ids = snippets.language_model(device)
+    config = CompileConfig(backend="inductor")
+    config._compile_all_devices = True
+    llm.generate(ids, max_new_tokens=3, cache_implementation="static", compile_config=config)
+
+ways = {
+    "function": lambda: torch.testing.assert_close(torch.compile(lambda x: norm(x))(x), norm(x)),
+    "imported": lambda: compile(lambda x: norm(x), backend="inductor")(x),
+    "compiler": lambda: torch.compiler.compile(lambda x: norm(x))(x),
+    "nested": lambda: torch.compile(lambda x: torch.compile(norm)(x), fullgraph=True)(x),
+}
+for name, way in [*ways.items(), *((f.__name__, f) for f in (decorated, method, threaded, others, blocks, generate))]:
+    before = len(_REPORTS)
+    way()
+    print(name, sum(bool(report.fused) for report in _REPORTS[before:]), len(_REPORTS) - before)
+raise ValueError("the script's own")
+"""
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_every_way_of_compiling_is_redirected_and_reported_after_a_failure(device, tmp_path):
+    (tmp_path / "main.py").write_text(SPELLINGS)
+    code, printed, errors = finished([*COMMAND, "--force", "main.py", device])
+    graphs = dict.fromkeys(["function", "imported", "compiler", "nested"], 1)
+    graphs |= {"decorated": 2, "method": 1, "threaded": 1, "others": 0, "blocks": 2, "generate": 1}
+    assert (code, printed.splitlines()) == (1, [f"{name} {n} {n}" for name, n in graphs.items()]), errors
+    report = errors.split("ValueError: the script's own\n")[1]
+    assert "fuse-pass: 11 graphs compiled" in report
+    assert all(part in report for part in ("rms_norm", "qk_norm_rope", "main.py:"))
+
+
+WORKER = """
+import multiprocessing, torch
+
+def work():
+    torch.compile(lambda x: torch.rms_norm(x, (16,)))(torch.randn(4, 16))
+
+if __name__ == "__main__":
+    worker = multiprocessing.get_context("spawn").Process(target=work)
+    worker.start(), worker.join()
+    print(worker.pid, end="")
+"""
+
+
+@pytest.mark.slow
+def test_a_worker_process_prints_its_own_report(command, tmp_path):
+    (tmp_path / "main.py").write_text(WORKER)
+    code, pid, errors = command("--force", "main.py")
+    assert code == 0
+    assert "rms_norm" in errors.split(f"fuse-pass: 1 graph compiled in process {pid}\n")[1]
+    assert errors.endswith(NOTHING)
