@@ -12,10 +12,10 @@ from unittest import mock
 import torch
 
 import fuse_kernels
-from benchmarks.measure import timed
 from benchmarks.models import randn
 from benchmarks.subgraphs import indexer
 from fuse_kernels import hardware
+from fuse_pass.measuring import timed
 
 RUN = 64
 

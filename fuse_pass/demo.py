@@ -1,14 +1,12 @@
 """A diffusers VAE decoder through the backend: what is fused, whether the output is right, and how fast it is."""
 
-import statistics
-import time
-from collections.abc import Callable
+from functools import partial
 
 import torch
-from torch import Tensor
 
 from fuse_kernels import hardware
 
+from . import measuring
 from .backend import FusedBackend
 from .report import record
 
@@ -48,18 +46,10 @@ def run() -> bool:
             print("Nothing was timed, since there is no GPU.")
             return agrees
         rivals = {"eager": decoder, "Inductor": torch.compile(decoder), "fuse_pass": fused}
-        times = {name: _milliseconds(call, latent) for name, call in rivals.items()}
-    for name, milliseconds in times.items():
-        print(f"{name:>10}: {milliseconds:6.1f} ms, {times['Inductor'] / milliseconds:.2f}x Inductor's speed")
+        flush = measuring.cache_flusher()
+        times = measuring.medians(
+            {name: measuring.timed(partial(call, latent), False, flush) for name, call in rivals.items()}
+        )
+    for name, micros in times.items():
+        print(f"{name:>10}: {micros / 1e3:6.1f} ms, {times['Inductor'] / micros:.2f}x Inductor's speed")
     return agrees
-
-
-def _milliseconds(call: Callable[[Tensor], Tensor], latent: Tensor, warm_up: int = 3, repeats: int = 11) -> float:
-    samples = []
-    for _ in range(warm_up + repeats):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        call(latent)
-        torch.cuda.synchronize()
-        samples.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(samples[warm_up:])

@@ -18,6 +18,7 @@ from fuse_kernels.plan import map_tensors
 from fuse_pass.options import FAMILIES
 from tests.support import offline
 from tests.support.calls import CALLS, LAST4, group_norm, image
+from tests.test_direct_h3 import residual_arguments, rotation_arguments
 from tests.test_direct_indexer import arguments, for_keys
 from tests.test_direct_rows import q_and_k, rope_arguments
 
@@ -50,6 +51,8 @@ DIRECT = {
     "gated_rms_norm": lambda fn: fn(randn(3, 128), randn(3, 128), randn(128), 1e-6),
     "residual_gate_add": lambda fn: fn(randn(3, 128), randn(3, 128), randn(128)),
     "zero_centered_rms_norm": lambda fn: fn(randn(3, 128), randn(128), 1e-6),
+    "try_qk_norm_rope_exact": lambda fn: fn(**rotation_arguments()),
+    "try_scaled_residual_exact": lambda fn: fn(**residual_arguments(3)),
     "SwiGLU7": lambda kind: kind()(randn(3, 128)),
 }
 
@@ -84,6 +87,7 @@ def direct_targets(name):
     with (
         torch.no_grad(),
         mock.patch.object(hardware, "unsupported", return_value=None),
+        mock.patch.object(hardware, "inexact", return_value=None),
         mock.patch.object(Op, "__call__", autospec=True, side_effect=lambda op: op.outputs()) as called,
     ):
         DIRECT[name](getattr(fuse_kernels, name))
@@ -117,4 +121,5 @@ def test_no_kernel_family_or_direct_function_is_left_out(pretending):
     written, launched = pretending(image_kernels)
     assert written == launched
     assert {"norm_act", *ROW_SITES.values()} == set(FAMILIES)
-    assert {"available", *DIRECT} == set(fuse_kernels.__all__)
+    launch_nothing = {"available", "H3_VAE_OPERATOR_TABLE", "H3VAEOperatorSet", "resolve_h3_vae_operators"}
+    assert {*launch_nothing, *DIRECT} == set(fuse_kernels.__all__)
