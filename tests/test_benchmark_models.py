@@ -49,6 +49,7 @@ wan: qk_norm_rope 4/4, gated_residual 3/4
 sdxl_vae: norm_act 14/14
 sdxl_vae_dynamic: norm_act 14/14
 sd15_unet: norm_act 21/21, gated_residual 8/8
+sdxl_unet: norm_act 30/30, gated_residual 14/14
 wan_vae: norm_act 21/21, rms_norm 0/1
 wan_vae_stream: norm_act 21/21, rms_norm 0/1
 hunyuan_vae: norm_act 13/22
