@@ -100,6 +100,16 @@ def test_a_subgraph_has_eagers_bits_over_seeds_sizes_and_scales(name):
     assert report.fused == report.found != {}
 
 
+def test_a_result_keeps_the_strides_by_which_an_operator_of_eager_reads_it():
+    def fn(r, x, gate):
+        return (r + gate * x).contiguous().cumsum(-1)
+
+    args = [randn(3, 64, 8).mT, randn(3, 64, 8).mT, randn(3, 8, 1)]
+    assert "[0, 2, 1]" in rewritten(fn, *args, options=Options(force=True)).text
+    assert "[0, 2, 1]" not in rewritten(fn, *args, options=OPTIONS).text
+    assert assert_exact(fn, args).fused == {"gated_residual": 1}
+
+
 def code_and_ptx(name):
     fn, args = CASES[name]()
     with mock.patch.object(hardware, "inexact", return_value=None):

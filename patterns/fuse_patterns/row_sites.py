@@ -32,6 +32,7 @@ class RowSite:
     preparing: frozenset[Node] = frozenset()  # steps towards its operands, which it repeats if others need them
     steps: tuple[str, ...] = ()  # what it does, in the user's terms
     lost: str | None = None  # why it has no jobs
+    exact: bool = False  # its results then keep eager's strides, by which eager's operators choose their algorithms
 
     @property
     def results(self) -> list[Node]:
@@ -60,7 +61,7 @@ class RowSite:
         orders = {}
         for node, *index in (access.args for job in self.jobs for access in against_memory(job)):
             dims = [dim for dim, at in enumerate(index[: value(node).ndim]) if lanes_of(at)]
-            free = node in self.ends or (node in self.inputs and is_generated(node))
+            free = (node in self.ends and not self.exact) or (node in self.inputs and is_generated(node))
             if free and len(dims) == 1 and not escapes(node):
                 orders[node] = [*(dim for dim in dimension_order(value(node)) if dim not in dims), *dims]
         return orders
@@ -128,9 +129,10 @@ def exactly(site: RowSite) -> RowSite:
         return site
     written = {node for write in site.writes for node in write.nodes}
     try:
-        return replace(site, jobs=_jobs(ExactTracer(site.nodes - written | site.preparing), site.ends, site.writes))
+        jobs = _jobs(ExactTracer(site.nodes - written | site.preparing), site.ends, site.writes)
     except Lost as lost:
         return replace(site, lost=str(lost))
+    return replace(site, jobs=jobs, exact=True)
 
 
 def best_of(attempts: Iterable[Callable[[], RowSite]], nodes: Iterable[Node]) -> RowSite:
