@@ -12,10 +12,11 @@ import torch
 from torch.fx import GraphModule
 
 from .backend import FusedBackend, fused_backend
-from .report import Report, joined, record
+from .report import EagerFrames, Report, joined, record
 
 _REPORTS: list[Report] = []  # one a graph, from every thread
-os.register_at_fork(after_in_child=_REPORTS.clear)
+_GIVEN_UP = EagerFrames(Report())
+os.register_at_fork(after_in_child=lambda: (_REPORTS.clear(), _GIVEN_UP.report.graph_breaks.clear()))
 
 
 def run(arguments: Sequence[str], options: Mapping[str, Any]) -> NoReturn:
@@ -41,6 +42,7 @@ class _Recorded:
     def __call__(
         self, module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> Callable[..., Any]:
+        _GIVEN_UP.collect()
         with record() as report:
             compiled = self.backend(module, inputs, options={**(options or {}), **self.overrides}, **kwargs)
         _REPORTS.append(report)
@@ -65,5 +67,6 @@ def summary() -> str | None:
     """Of this process, if it compiled anything."""
     if not _REPORTS:
         return None
+    _GIVEN_UP.collect()
     graphs = f"{len(_REPORTS)} graph{'s' * (len(_REPORTS) > 1)}"
-    return f"fuse-pass: {graphs} compiled in process {os.getpid()}\n{joined(_REPORTS)}"
+    return f"fuse-pass: {graphs} compiled in process {os.getpid()}\n{joined([*_REPORTS, _GIVEN_UP.report])}"

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,7 +22,8 @@ COMMAND = [sys.executable, "-c", "import fuse_pass.cli; fuse_pass.cli.main()", "
 @pytest.fixture(autouse=True)
 def in_a_project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(str(ROOT / part) for part in ("", "patterns", "kernels")))
+    roots = os.pathsep.join(str(ROOT / part) for part in ("", "patterns", "kernels"))
+    monkeypatch.setenv("PYTHONPATH", roots, prepend=os.pathsep)
 
 
 def finished(command, environment=None):
@@ -203,6 +205,26 @@ def test_every_way_of_compiling_is_redirected_and_reported_after_a_failure(devic
     report = errors.split("ValueError: the script's own\n")[1]
     assert "fuse-pass: 11 graphs compiled" in report
     assert all(part in report for part in ("rms_norm", "qk_norm_rope", "main.py:"))
+
+
+GIVEN_UP = """
+import torch
+
+def scaled(x, factor):
+    return x * factor
+
+torch._dynamo.config.recompile_limit = 1
+for factor in (1, 2):
+    torch.compile(scaled, dynamic=False)(torch.ones(4), factor)
+"""
+
+
+@pytest.mark.slow
+def test_a_function_that_dynamo_gives_up_after_the_last_graph_is_reported(command, tmp_path):
+    (tmp_path / "main.py").write_text(GIVEN_UP)
+    code, _, errors = command("main.py")
+    assert code == 0
+    assert re.search(r"main.py:4 +1 +runs in eager", errors)
 
 
 WORKER = """
