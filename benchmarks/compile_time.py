@@ -30,9 +30,9 @@ def cold(name: str, backend: str, directory: str, start: Any) -> float:
     try:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=directory)
         os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=directory)
-        gpu = measure.Gpu()
+        gpu = measure.ready_for(name)
         work, spare = measure.build(name, gpu), measure.build(name, gpu)
-        with gpu:
+        with gpu.shared():
             measure.bind(spare, spare.fn, gpu)()  # loads the libraries' kernels
         del spare
         measure.compile_with(backend, lambda x: x + 1, gpu)(torch.ones(8, device="cuda"))  # and the compiler
