@@ -8,7 +8,7 @@ with importing.without_side_effects():
 from .backend import FusedBackend, fused_backend
 from .comparing import compare
 from .explaining import explain
-from .report import record
+from .recording import record
 
 __all__ = ["FusedBackend", "compare", "explain", "fused_backend", "record"]
 

@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 import fuse_kernels
 import fuse_patterns
-from fuse_kernels import hardware
 
-from . import earlier_reads, exact, faults, lowering, pipeline
+from . import eager_only, earlier_reads, exact, faults, lowering, pipeline
 from . import torch_internals as internals
+from .captured import has_supported_device, wants_gradients
 from .layout import uses_tf32
 from .options import Options, split
-from .report import Report, break_after, joined, publish, recording
+from .recording import break_after, publish, recording
+from .report import Report, joined
 
 
 class FusedBackend:
@@ -44,13 +44,13 @@ class FusedBackend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         ours, theirs = split(self._options, options or {})
-        settings, training = internals.inductor_settings(mode, theirs), _wants_gradients(module)
+        settings, training = internals.inductor_settings(mode, theirs), wants_gradients(module)
         faults.warn_if_untested()
         compiled = report = None
         if ours.exact:
             settings |= exact.SETTINGS
             compiled, report = _compile_exactly(module, inputs, settings, ours, training)
-        elif ours.force or (not training and _has_supported_device(module)):
+        elif ours.force or (not training and has_supported_device(module)):
             compiled, report = _compile(module, inputs, settings, ours, training)
         compiled = compiled or internals.compile_stock(module, inputs, settings)
         if recording() and report is None:  # a cache hit, or a graph that went to Inductor untouched
@@ -101,17 +101,29 @@ def _compile_exactly(
     module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], options: Options, training: bool
 ) -> tuple[Callable[..., Any], Report | None]:
     """Stock Inductor would change the bits, so what cannot be compiled stays with eager."""
-    call = exact.untraceable(module)
-    if reason := "gradients are wanted" if training else call and f"tracing changes the bits of {call}":
-        return module.forward, Report(_notes=[f"exact: a graph runs in eager, since {reason}"])
-    compiled, report = _compile(module, inputs, settings, options, training)
+    if eager_only.split_by_dynamo(module):
+        note = "exact: a function runs in eager, since Dynamo splits its add_, addcmul_ or addcdiv that has a factor"
+        publish(Report(_notes=[note]))
+        internals.run_frame_in_eager(note)
+    call = eager_only.retraced(module)
+    try:
+        if reason := "gradients are wanted" if training else call and f"tracing changes the bits of {call}":
+            raise eager_only.EagerOnly(reason)
+        compiled, report = _compile(module, inputs, settings, options, training)
+    except eager_only.EagerOnly as why:
+        return module.forward, Report(_notes=[f"exact: a graph runs in eager, since {why}"])
     return compiled or module.forward, report
 
 
 def _steps(options: Options, training: bool, reports: list[Report], detailed: bool = True) -> internals.Steps:
-    steps = internals.Steps(
-        lambda graph: reports.append(pipeline.run(graph, options, training, detailed)), [earlier_reads.restore]
-    )
+    def run(graph: Graph) -> None:
+        if options.exact:
+            eager_only.check_draws(graph)
+        reports.append(pipeline.run(graph, options, training, detailed))
+        if options.exact:
+            exact.keep_addresses(graph)
+
+    steps = internals.Steps(run, [earlier_reads.restore])
     return steps._replace(last=[exact.hand_to_eager], decomposed=exact.DECOMPOSED) if options.exact else steps
 
 
@@ -120,32 +132,16 @@ def analyse(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]
     parts: list[Report] = []
     try:
         internals.require_all()
-        internals.trace_only(module, inputs, settings, _steps(options, _wants_gradients(module), parts))
+        internals.trace_only(module, inputs, settings, _steps(options, wants_gradients(module), parts))
     except Exception as error:
         return _after(error, options)
     return joined(parts)
 
 
 def _after(error: Exception, options: Options) -> Report:
-    if options.verify or internals.is_control_flow(error):
+    if faults.must_raise(error, options):
         raise error
     return faults.whole_graph(error, options.rival)
-
-
-def _tensors(nodes: Iterable[torch.fx.Node]) -> list[torch.Tensor]:
-    values = internals.tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in nodes])
-    return [value for value in values if isinstance(value, torch.Tensor)]
-
-
-def _wants_gradients(module: GraphModule) -> bool:
-    """Whether a result, or an input that is changed in place, needs a gradient."""
-    results = _tensors(node for node in module.graph.output_node().all_input_nodes if node.op != "placeholder")
-    changed = _tensors(module.graph.find_nodes(op="placeholder")) if torch.is_grad_enabled() else []
-    return any(tensor.grad_fn is not None for tensor in results + changed)
-
-
-def _has_supported_device(module: GraphModule) -> bool:
-    return not all(map(hardware.unsupported, {tensor.device for tensor in _tensors(module.graph.nodes)}))
 
 
 def _cache_key(options: Options, training: bool) -> str:

@@ -1,21 +1,23 @@
 """Whether the backend is worth it for one model."""
 
-import copy
+import contextlib
+import functools
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from . import measuring, tables
+from . import measuring, rewinding, tables
 from . import torch_internals as internals
 from .backend import fused_backend
-from .report import Report, record
+from .recording import record
+from .report import Report
 
 NOISE = 0.02
-BACKENDS = {"eager": None, "inductor": "inductor", "fuse_pass": fused_backend}
+NAMES = ("eager", "inductor", "fuse_pass")
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Result:
     glue_seconds: float | None
     peak_bytes: int | None
     compile_seconds: float  # what the first call took beyond a later one
-    error: float  # the relative L2 distance from eager, of the worst output
+    error: float | None  # the relative L2 distance from eager's first call, of the worst tensor returned
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,15 @@ class Comparison:
         rows = [
             [
                 *(name, _milliseconds(row.seconds), _milliseconds(row.glue_seconds), tables.size(row.peak_bytes or 0)),
-                *(("-", "-") if row is self.eager else (f"{row.compile_seconds:.1f} s", f"{row.error:.1e}")),
+                *(("-", "-") if row is self.eager else (f"{row.compile_seconds:.1f} s", _distance(row.error))),
             ]
-            for name, row in ((name, getattr(self, name)) for name in BACKENDS)
+            for name, row in ((name, getattr(self, name)) for name in NAMES)
         ]
         header = ["", "time", "glue", "peak memory", "compile", "distance from eager"]
-        return f"{tables.table(header, rows)}\n\n{self._verdict()}"
+        lines = [tables.table(header, rows), "", self._verdict()]
+        if self.eager.error:
+            lines.append(f"Two calls in eager are {self.eager.error:.1e} apart, through random numbers or kept state.")
+        return "\n".join(lines)
 
     def _verdict(self) -> str:
         fused, found = self.report.fused.total(), self.report.found.total()
@@ -60,52 +65,85 @@ class Comparison:
         return f"fuse_pass {speed} stock Inductor, with {fused} of {found} sites fused."
 
 
+def _distance(error: float | None) -> str:
+    return "-" if error is None else f"{error:.1e}"
+
+
 def _milliseconds(seconds: float | None) -> str:
     return "-" if seconds is None else f"{1e3 * seconds:.3f} ms"
+
+
+class _Contender:
+    """One way to run the model, with its own copy of the arguments."""
+
+    def __init__(self, fn: Callable[..., Any], arguments: Any, model: rewinding.Snapshot) -> None:
+        (args, kwargs), self.snapshot = rewinding.copied(arguments)
+        self.call, self.model = functools.partial(fn, *args, **kwargs), model
+
+    def rewind(self) -> None:
+        self.model.restore()
+        self.snapshot.restore()
+
+    def outputs(self) -> list[torch.Tensor]:
+        self.rewind()
+        return [tensor.cpu() for tensor in measuring.outputs(self.call())]
+
+    def start(self) -> None:
+        with torch.random.fork_rng(_gpus()), record() as self.report, internals.without_caches():
+            began = time.perf_counter()
+            self.first = self.outputs()
+            self.first_seconds = time.perf_counter() - began
+
+    def result(self, micros: float, on_gpu: bool, want: list[torch.Tensor]) -> Result:
+        glue = peak = None
+        if on_gpu:
+            self.rewind()
+            glue = measuring.kernels(self.call, repeats=1)["glue_us"] / 1e6
+            self.rewind()
+            peak = measuring.peak_bytes(self.call)
+        error = measuring.distance(self.first, want)["error"] if want else None
+        return Result(micros / 1e6, glue, peak, max(self.first_seconds - micros / 1e6, 0.0), error)
 
 
 def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     """Measure `model(*args, **kwargs)` in eager, under stock Inductor and under `fused_backend`.
 
-    Each makes 22 calls on its own copy of the arguments. Progress goes to stderr.
+    Every call starts from the same arguments and buffers, and both compilations are cold. Progress goes to stderr.
     """
-    calls, firsts, results, reports = {}, {}, {}, {}
-    with internals.leaving_no_trace():
-        for step, (name, backend) in enumerate(BACKENDS.items(), 1):
-            _progress(step, f"compiling with {name}" if backend else "running in eager")
-            calls[name] = _bound(torch.compile(model, backend=backend) if backend else model, args, kwargs)
-            with torch.random.fork_rng(_gpus()), record() as reports[name]:
-                start = time.perf_counter()
-                results[name] = [tensor.cpu() for tensor in measuring.outputs(calls[name]())]
-                firsts[name] = time.perf_counter() - start
-        _progress(4, "timing")
-        on_gpu = any(leaf.is_cuda for leaf in _tensors(model, args, kwargs))
-        flush = measuring.cache_flusher() if on_gpu else None
-        micros = measuring.medians({name: measuring.timed(call, False, flush) for name, call in calls.items()})
-        rows = [
-            Result(
-                micros[name] / 1e6,
-                measuring.kernels(call)["glue_us"] / 1e6 if on_gpu else None,
-                measuring.peak_bytes(call) if on_gpu else None,
-                max(firsts[name] - micros[name] / 1e6, 0.0) if BACKENDS[name] else 0.0,
-                measuring.distance(results[name], results["eager"])["error"],
-            )
-            for name, call in calls.items()
-        ]
-    return Comparison(rows[0], rows[1], rows[2], reports["fuse_pass"])
-
-
-def _bound(fn: Callable[..., Any], args: Any, kwargs: Any) -> measuring.Call:
-    """A tensor with a history cannot be copied deeply, so its values stand in."""
-    derived = (tensor for tensor in _tensors(None, args, kwargs) if not tensor.is_leaf)
-    args, kwargs = copy.deepcopy((args, kwargs), {id(t): t.detach().clone().requires_grad_() for t in derived})
-    return lambda: fn(*args, **kwargs)
-
-
-def _tensors(model: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     owner = getattr(model, "__self__", model)
-    weights = list(owner.parameters()) if isinstance(owner, torch.nn.Module) else []
-    return [*weights, *filter(torch.is_tensor, internals.tree_leaves((args, kwargs)))]
+    tensors = [
+        *(owner.parameters() if isinstance(owner, torch.nn.Module) else ()),
+        *internals.tensors_in((args, kwargs)),
+    ]
+    device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+    # New objects, for which Dynamo has no compiled code yet.
+    stock, ours = functools.partial(internals.compile_stock, settings={}), functools.partial(fused_backend)
+    ways: list[Callable[..., Any]] = [functools.partial(_in_eager, model)]
+    ways += [torch.compile(model, backend=backend) for backend in (stock, ours)]
+    with internals.leaving_no_trace(model), contextlib.ExitStack() as stack:
+        stack.callback((state := rewinding.of_model(model)).restore)
+        contenders = {name: _Contender(way, (args, kwargs), state) for name, way in zip(NAMES, ways, strict=True)}
+        eager, inductor, fused = contenders.values()
+        _progress(1, "running in eager")
+        eager.start()
+        torch.compile(torch.neg, backend=stock)(torch.ones(8, device=device))  # the compiler's own start
+        for step, name in enumerate(NAMES[1:], 2):
+            _progress(step, f"compiling with {name}")
+            contenders[name].start()
+        _progress(4, "timing")
+        flush = measuring.cache_flusher() if device.type == "cuda" else None
+        samplers = {name: measuring.timed(each.call, False, flush, each.rewind) for name, each in contenders.items()}
+        micros, want, eager.first = measuring.medians(samplers), eager.first, eager.outputs()
+        rows = [each.result(micros[name], flush is not None, want) for name, each in contenders.items()]
+    given_up = [each for each in inductor.report.graph_breaks if each not in fused.report.graph_breaks]
+    fused.report.graph_breaks += given_up  # Dynamo gives a function up only once
+    return Comparison(replace(rows[0], compile_seconds=0.0), rows[1], rows[2], fused.report)
+
+
+def _in_eager(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Also if it has been compiled."""
+    with torch.compiler.set_stance("force_eager"):
+        return model(*args, **kwargs)
 
 
 def _gpus() -> list[int]:

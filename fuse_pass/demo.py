@@ -8,7 +8,7 @@ from fuse_kernels import hardware
 
 from . import measuring
 from .backend import FusedBackend
-from .report import record
+from .recording import record
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # on the relative error of the whole image
 

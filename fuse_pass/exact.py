@@ -1,16 +1,21 @@
 """Exact mode outside the sites: Inductor keeps the plain arithmetic, and eager's own operators run all the rest."""
 
+import functools
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
-from fuse_patterns.nodes import aten, is_view, value
+from fuse_kernels.sizes import dimension_order, is_dense, same
+from fuse_patterns.nodes import aten, is_cast, is_tensor, is_view, memory_of, source, value
 from fuse_patterns.plain_arithmetic import MOVING, is_plain
 
 from . import torch_internals as internals
 
+VECTOR = 16  # bytes
+OTHER_STRIDES = "gives other strides than PyTorch traces it with, so a sum over its result may differ in the last bit"
 SETTINGS = {
     "emulate_precision_casts": True,  # which also forbids FMAs
     "eager_numerics.division_rounding": True,
@@ -34,42 +39,73 @@ DECOMPOSED = {
     *("alias_copy", "expand_copy", "permute_copy", "squeeze_copy", "unsqueeze_copy", "view_copy", "t_copy"),
     *("transpose_copy", "unbind_copy", "split_with_sizes_copy", "floor_divide", "sym_constrain_range_for_size"),
 }
-# Tracing replaces these with other algorithms before any backend has a say.
-RETRACED = ("batch_norm", "instance_norm", "lstm", "gru", "rnn_relu", "rnn_tanh", "stft", "istft", "flex_attention")
-RESAMPLED = ("linear", "bilinear", "bicubic", "trilinear")
 
 
-def untraceable(module: GraphModule) -> str | None:
-    """A call in Dynamo's graph whose bits only eager itself has."""
-    for node in (node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes):
-        name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
-        if name in RETRACED or name.startswith(tuple(f"upsample_{mode}" for mode in RESAMPLED)):
-            return name
-        if node.target is F.interpolate and _argument(node, 3, "mode") in RESAMPLED:
-            return f"{_argument(node, 3, 'mode')} interpolation"
-    return None
+def keep_addresses(graph: Graph) -> None:
+    """Before Inductor's own passes, which would drop the copy that makes a tensor start at a whole vector."""
+    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
+        if _starts_between_vectors(source(node)):
+            node.target = aten._to_copy.default
 
 
-def _argument(node: Node, place: int, name: str) -> Any:
-    return node.args[place] if len(node.args) > place else node.kwargs.get(name)
+def _starts_between_vectors(node: Node) -> bool:
+    """ATen then sums in another order."""
+    return is_tensor(node) and not same(value(node).storage_offset() * value(node).itemsize % VECTOR, 0)
 
 
 def hand_to_eager(graph: Graph) -> None:
     """After Inductor's own passes."""
+    calls = [node for node in graph.nodes if getattr(node.target, "namespace", None) in ("aten", "prims")]
+    calls = [node for node in calls if not node.target._schema.is_mutable]
+    chosen = {node for node in calls if not (internals.has_lowering(node.target) and _inductor_keeps_bits(node))}
+    read_from_within = [given for node in chosen for given in node.all_input_nodes if _starts_between_vectors(given)]
+    chosen |= {memory_of(given) for given in read_from_within}.intersection(calls)  # Inductor would compute the part
+    wrappers = {node: _wrapper(node) for node in chosen}  # while each node still has its operator
     for node in graph.nodes:
         internals.keep_rounding(node)
-        if getattr(node.target, "namespace", None) not in ("aten", "prims") or node.target._schema.is_mutable:
-            continue
-        if not (internals.has_lowering(node.target) and _inductor_keeps_bits(node)):
-            internals.call_as_in_eager(node)
+    for node in calls:
+        if node in chosen:
+            internals.call_as_in_eager(node, wrappers[node])
         elif node.target is aten.neg.default and value(node).is_floating_point():  # Triton's 0 - x is never -0
             node.target, node.args = aten.mul.Tensor, (node.args[0], -1)
 
 
 def _inductor_keeps_bits(node: Node) -> bool:
-    tensors = list(filter(torch.is_tensor, internals.tree_leaves(list(map(value, (node, *node.all_input_nodes))))))
+    tensors = internals.tensors_in(list(map(value, (node, *node.all_input_nodes))))
     inexact = {tensor.dtype for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()}
     if not inexact or is_view(node):
         return True
+    if is_cast(node) and not (value(node).is_floating_point() and value(node).itemsize > 1):
+        return False  # beyond the range of fp8 or of an integer, conversions differ
     rounds = node.target.overloadpacket not in MOVING or len(inexact) > 1  # type: ignore[union-attr]
     return is_plain(node) and (tensors[0].is_cuda or not rounds)  # its C++ drops roundings, whatever the settings
+
+
+def _wrapper(node: Node) -> str | None:
+    """For an operator whose real results may not have the strides of its fake ones."""
+    given, results = (internals.tensors_in(values) for values in (list(map(value, node.all_input_nodes)), value(node)))
+    if is_view(node) or internals.is_called_by_inductor(node.target) or all(map(_is_row_major, given)):
+        return None
+    orders = [order if is_dense(x, order := dimension_order(x)) else None for x in results]
+    return f"__import__('fuse_pass').exact.in_orders({orders})"
+
+
+def _is_row_major(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor, range(tensor.ndim))
+
+
+def in_orders(orders: list[list[int] | None]) -> Callable[..., Any]:
+    """Generated code calls this. It gives an operator's results the orders of dimensions that were traced."""
+
+    def call(operator: Any, *args: Any, **kwargs: Any) -> Any:
+        def in_order(result: Any) -> Any:
+            order = next(wanted, None) if isinstance(result, torch.Tensor) else None
+            if order is None or result.ndim != len(order) or result.permute(order).is_contiguous():
+                return result
+            warnings.warn(f"fuse_pass.exact: {operator} {OTHER_STRIDES}", stacklevel=1)
+            return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)
+
+        results, wanted = operator(*args, **kwargs), iter(orders)
+        return tuple(map(in_order, results)) if isinstance(results, list | tuple) else in_order(results)
+
+    return lambda operator: functools.partial(call, operator)

@@ -11,13 +11,14 @@ from . import faults
 from . import torch_internals as internals
 from .backend import analyse
 from .options import Options
-from .report import EagerFrames, Report, break_after, joined
+from .recording import EagerFrames, break_after
+from .report import Report, joined
 
 _REACHED: contextvars.ContextVar[dict[int, Report]] = contextvars.ContextVar("fuse_pass_explained")
 
 
 def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """A graph reports when it runs, since Dynamo keeps it for the next `explain`."""
+    """A graph reports when it runs, since Dynamo may have kept it from an earlier `explain`."""
     report = joined([analyse(module, inputs, {}, Options()), break_after(module)])
     faults.warn(report)
 
@@ -34,7 +35,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     frames = EagerFrames(Report())
     token = _REACHED.set(reached)
     try:
-        with internals.leaving_no_trace():
+        with internals.leaving_no_trace(fn):
             torch.compile(fn, backend=_backend)(*args, **kwargs)
     finally:
         _REACHED.reset(token)

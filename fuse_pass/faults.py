@@ -7,6 +7,8 @@ import warnings
 
 import torch
 
+from . import torch_internals as internals
+from .options import Options
 from .report import Report
 
 TESTED = ((2, 11), (2, 16))  # the first and the last release of torch
@@ -14,6 +16,10 @@ TESTED = ((2, 11), (2, 16))  # the first and the last release of torch
 
 class FusePassWarning(UserWarning):
     """The tests turn it into an error."""
+
+
+def must_raise(error: Exception, options: Options) -> bool:
+    return options.verify or internals.is_control_flow(error)
 
 
 def reason(error: BaseException) -> str:

@@ -97,10 +97,10 @@ class Layout:
             node.update_arg(0, editor.restride(node, source(node), order))
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default  # which copies if it has to
-        old = [leaf for leaf in internals.tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)]
+        old = internals.tensors_in(value(node))
         if old and not node.meta.get("unbacked_bindings") and (is_view(node) or not sees_memory(node)):
             node.meta["val"] = evaluate(node)
-            new = [leaf for leaf in internals.tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)]
+            new = internals.tensors_in(value(node))
             if is_view(node) or not all(has_strides(a, b.stride()) for a, b in zip(old, new, strict=True)):
                 editor.stale.update(node.users)
 

@@ -29,9 +29,13 @@ def cache_flusher() -> Tensor:
     return torch.zeros(2**26, device="cuda")
 
 
-def timed(call: Call, cuda_graph: bool, flush: Tensor | None) -> Sampler:
-    """On a GPU each sample starts from a cold L2 cache. With no `flush`, it is the host's time."""
+def timed(call: Call, cuda_graph: bool, flush: Tensor | None, before: Call = lambda: None) -> Sampler:
+    """On a GPU each sample starts from a cold L2 cache. With no `flush`, it is the host's time.
+
+    `before` precedes each call, and is not timed.
+    """
     for _ in range(2):
+        before()
         call()
     if cuda_graph:
         graph = torch.cuda.CUDAGraph()
@@ -40,12 +44,14 @@ def timed(call: Call, cuda_graph: bool, flush: Tensor | None) -> Sampler:
         call = graph.replay
 
     def on_the_host() -> float:
+        before()
         start = time.perf_counter()
         call()
         return 1e6 * (time.perf_counter() - start)
 
     def on_the_gpu() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        before()
         flush.amax()  # type: ignore[union-attr]
         start.record()
         call()
@@ -96,7 +102,7 @@ def peak_bytes(call: Call) -> int:
 
 def outputs(result: Any) -> list[Tensor]:
     """Every tensor returned. A cache object is left out, since it advances with each call."""
-    tensors = (leaf.detach().clone() for leaf in internals.tree_leaves(result) if isinstance(leaf, Tensor))
+    tensors = (tensor.detach().clone() for tensor in internals.tensors_in(result))
     return [torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor for tensor in tensors]
 
 

@@ -72,7 +72,7 @@ class _Pass:
         try:
             return step(*args)
         except Exception as error:
-            if self.options.verify or internals.is_control_flow(error):
+            if faults.must_raise(error, self.options):
                 raise
             self.report._faults.append(error)
             self.account.note(f"{source_line(node)} was left to {self.options.rival} after {faults.reason(error)}")

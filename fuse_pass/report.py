@@ -1,21 +1,18 @@
 """The account of what was fused, and why not."""
 
-import contextlib
-import contextvars
 import dataclasses
 import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from . import tables
-from . import torch_internals as internals
 
 Outcome = Literal["fused", "left"]  # left: to Inductor or, under `exact`, to eager's operators
 
@@ -80,7 +77,7 @@ def _site_table(sites: list[SiteReport], near_misses: list[SiteReport]) -> str:
         [family, os.path.basename(source), len(saved), outcome, tables.size(sum(saved)), absorbed, why]
         for (family, source, outcome, absorbed, why), saved in groups.items()
     ]
-    return tables.table(["family", "source", "count", "outcome", "saved", "absorbed"], rows)
+    return tables.table(["family", "source", "count", "outcome", "saved over eager", "absorbed"], rows)
 
 
 def _break_table(breaks: list[GraphBreak]) -> str:
@@ -99,48 +96,9 @@ def joined(parts: Iterable[Report]) -> Report:
     return report
 
 
-def break_after(module: GraphModule) -> Report:
-    """Of the graph break that ended Dynamo's graph, if one did."""
-    return Report(graph_breaks=[GraphBreak(*found, eager=False) for found in internals.break_after(module)])
-
-
-class EagerFrames:
-    """Dynamo keeps only its last few compilations, so `collect` is called often."""
-
-    def __init__(self, report: Report) -> None:
-        self.report, self.log = report, internals.CompilationLog()
-
-    def collect(self) -> None:
-        self.report.graph_breaks += [GraphBreak(*found, eager=True) for found in self.log.new_failures()]
-
-
-_OPEN: contextvars.ContextVar[tuple[EagerFrames, ...]] = contextvars.ContextVar("fuse_pass_reports", default=())
-
-
-@contextlib.contextmanager
-def record() -> Iterator[Report]:
-    """Collect what this thread's compilations do inside the block, those served from Inductor's caches included."""
-    frames = EagerFrames(Report())
-    token = _OPEN.set((*_OPEN.get(), frames))
-    try:
-        yield frames.report
-    finally:
-        _OPEN.reset(token)
-        frames.collect()
-
-
-def recording() -> bool:
-    return bool(_OPEN.get())
-
-
-def publish(part: Report) -> None:
-    for frames in _OPEN.get():
-        frames.collect()
-        frames.report._extend(part)
-
-
 def source_line(node: Node) -> str:
-    """The innermost line that is the model's and not torch's."""
+    """The innermost line that is the model's and not torch's. A model of torch's layers alone has only their names."""
     frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
     outside = [frame for frame in frames if not frame[0].startswith(os.path.dirname(torch.__file__) + os.sep)]
-    return ":".join((outside or frames or [("unknown", "0")])[-1])
+    layers = [(f"model{name.rpartition(']')[2]}", "0") for name, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return ":".join((outside or layers or frames or [("unknown", "0")])[-1])

@@ -17,12 +17,12 @@ from fuse_patterns.nodes import (
     is_generated,
     is_tensor,
     is_view,
+    memory_of,
     numel,
     readers,
-    source,
     value,
 )
-from fuse_patterns.row_sites import RowSite
+from fuse_patterns.row_sites import COMPLEX_ROTATION, NORM, QUANTISER, ROTATION, RowSite
 from fuse_patterns.sums import has_bias
 
 from .layout import Layout
@@ -31,7 +31,7 @@ from .policy import BARRIER, LAUNCH_BOUND, Costs
 
 def costs(site: RowSite, op: Rows, layout: Layout) -> Costs:
     size = _size(site)
-    inputs = {_memory_of(node) for node in site.inputs}
+    inputs = {memory_of(node) for node in site.inputs}
     split_off = [n for n in inputs if (is_generated(n) or has_bias(n)) and site.nodes.issuperset(_consumers(n, site))]
     feeding = [end for end in site.ends if all(map(is_generated, set(readers(end)) - site.nodes))]
 
@@ -91,12 +91,6 @@ def _read_later(site: RowSite, end: Node) -> bool:
     return not all(is_generated(given) or is_view(given) or given in site.nodes for given in awaited)
 
 
-def _memory_of(node: Node) -> Node:
-    while is_view(node):
-        node = source(node)
-    return node
-
-
 def _consumers(node: Node, site: RowSite) -> Iterable[Node]:
     """Its readers, or for one that only prepares an operand of the site, that one's."""
     for reader in readers(node):
@@ -105,11 +99,11 @@ def _consumers(node: Node, site: RowSite) -> Iterable[Node]:
 
 def _saving(site: RowSite) -> tuple[float, int]:
     """Passes and launches that Inductor takes beyond ours, rounded down from the benchmark."""
-    if "fp8" in site.steps:
+    if QUANTISER in site.steps:
         return 2, 2
-    if "complex rotation" in site.steps:
+    if COMPLEX_ROTATION in site.steps:
         return 6, 2
-    return (1, 1) if "rotation" in site.steps and "norm" in site.steps else (0, 0)
+    return (1, 1) if ROTATION in site.steps and NORM in site.steps else (0, 0)
 
 
 def _drawback(job: Job) -> str | None:

@@ -12,11 +12,13 @@ import torch
 from torch.fx import GraphModule
 
 from .backend import FusedBackend, fused_backend
-from .report import EagerFrames, Report, joined, record
+from .recording import EagerFrames, record
+from .report import Report, joined
 
 _REPORTS: list[Report] = []  # one a graph, from every thread
 _GIVEN_UP = EagerFrames(Report())
-os.register_at_fork(after_in_child=lambda: (_REPORTS.clear(), _GIVEN_UP.report.graph_breaks.clear()))
+os.register_at_fork(after_in_child=_REPORTS.clear)
+os.register_at_fork(after_in_child=_GIVEN_UP.report.graph_breaks.clear)
 
 
 def run(arguments: Sequence[str], options: Mapping[str, Any]) -> NoReturn:
@@ -65,8 +67,8 @@ def redirected(kwargs: dict[str, Any], options: Mapping[str, Any]) -> dict[str, 
 
 def summary() -> str | None:
     """Of this process, if it compiled anything."""
-    if not _REPORTS:
-        return None
     _GIVEN_UP.collect()
-    graphs = f"{len(_REPORTS)} graph{'s' * (len(_REPORTS) > 1)}"
+    if not (_REPORTS or _GIVEN_UP.report.graph_breaks):
+        return None
+    graphs = f"{len(_REPORTS)} graph{'s' * (len(_REPORTS) != 1)}"
     return f"fuse-pass: {graphs} compiled in process {os.getpid()}\n{joined([*_REPORTS, _GIVEN_UP.report])}"

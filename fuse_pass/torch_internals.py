@@ -4,8 +4,9 @@ import contextlib
 import contextvars
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.utils._pytree as pytree
@@ -19,8 +20,9 @@ from fuse_patterns.nodes import PAD_MODES
 
 _missing: ImportError | None = None
 try:  # stock Inductor needs none of these
+    from torch._C._dynamo import eval_frame
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._dynamo import pgo
+    from torch._dynamo import convert_frame, pgo
     from torch._dynamo.backends.common import aot_autograd
     from torch._dynamo.utils import get_compilation_metrics
     from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2 as functionalised  # noqa: F401
@@ -40,6 +42,11 @@ except ImportError as error:
 aten = torch.ops.aten
 tree_leaves = pytree.tree_leaves
 Step = Callable[[Graph], None]
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
 
 # Options and compilation
 
@@ -182,21 +189,61 @@ def trace_only(module: GraphModule, inputs: Sequence[Any], settings: dict[str, A
 
 
 @contextlib.contextmanager
-def leaving_no_trace() -> Iterator[None]:
-    """Compilations inside neither meet the recompile limit nor make later ones' shapes dynamic."""
+def leaving_no_trace(model: Any) -> Iterator[None]:
+    """Compilations inside neither meet the recompile limit, nor use it up, nor make later ones' shapes dynamic.
+
+    The parts of `model` that were compiled in place are as if they were not.
+    """
+    owner = getattr(model, "__self__", model)
+    parts = {part: part._compiled_call_impl for part in (owner.modules() if isinstance(owner, torch.nn.Module) else ())}
+    parts = {part: compiled for part, compiled in parts.items() if compiled}
+    kept = {id(code) for code in _traced_code() if eval_frame._debug_get_cache_entry_list(code)}
+
+    def forget() -> None:
+        with convert_frame.compile_lock:
+            for code in _traced_code():
+                if id(code) not in kept:
+                    eval_frame.reset_code(code)
+
+    forget()  # that a function was given up
     state, pgo._CODE_STATE = pgo._CODE_STATE, None
     try:
+        for part in parts:
+            part._compiled_call_impl = None
         with torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
             yield
     finally:
         pgo._CODE_STATE = state
+        for part, compiled in parts.items():
+            part._compiled_call_impl = compiled
+        forget()
+
+
+@contextlib.contextmanager
+def without_caches() -> Iterator[None]:
+    with config.patch(force_disable_caches=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "dynamo_pgo force disabled")
+        yield
+
+
+def _traced_code() -> list[Any]:
+    return [code for reference in convert_frame.input_codes.seen if (code := reference())]
+
+
+def run_frame_in_eager(reason: str) -> NoReturn:
+    """From a backend: the Python function itself, and not Dynamo's graph of it."""
+    raise SkipFrame(reason)
 
 
 def break_after(module: GraphModule) -> list[tuple[str, str]]:
     """The line and the cause of the graph break that ended Dynamo's graph, if one did."""
     end: Any = getattr(module, "compile_subgraph_reason", None)
     frames = end.user_stack[-1:] if end and end.graph_break else []
-    return [(f"{frame.filename}:{frame.lineno}", end.reason.strip().partition("\n")[0]) for frame in frames]
+    return [(f"{frame.filename}:{frame.lineno}", _cause(end.reason)) for frame in frames]
+
+
+def _cause(reason: str) -> str:
+    return "Data-dependent branching" if reason.startswith("generic_jump") else reason.strip().partition("\n")[0]
 
 
 class CompilationLog:
@@ -219,7 +266,7 @@ class CompilationLog:
             place = (
                 entry.fail_user_frame_filename and f"{entry.fail_user_frame_filename}:{entry.fail_user_frame_lineno}"
             )
-            found.append((place or function, entry.fail_reason.strip().partition("\n")[0]))
+            found.append((place or function, _cause(entry.fail_reason)))
         return found
 
 
@@ -336,8 +383,11 @@ def keep_rounding(node: Node) -> None:
     node.meta["low_precision_pointwise_barrier"] = True
 
 
-def call_as_in_eager(node: Node) -> None:
-    """Have Inductor call the node's operator, on tensors with the strides that they have in eager."""
+def call_as_in_eager(node: Node, wrapper: str | None = None) -> None:
+    """Have Inductor call the node's operator, on tensors with the strides that they have in eager.
+
+    `wrapper` is Python source for a function, which the generated code then calls with the operator.
+    """
     operator, originals = node.target, torch.fx.map_arg((node.args, node.kwargs), lambda given: given.meta.get("val"))
 
     def in_eagers_strides(given: Any, original: Any) -> Any:
@@ -347,11 +397,26 @@ def call_as_in_eager(node: Node) -> None:
 
     def lower(*args: Any, **kwargs: Any) -> Any:
         kwargs = {name: in_eagers_strides(given, originals[1][name]) for name, given in kwargs.items()}
-        call = lowering.fallback_handler(operator, add_to_fallback_set=False)
-        return call(*in_eagers_strides(args, originals[0]), **kwargs)
+        args, first = in_eagers_strides(args, originals[0]), len(V.graph.operations)
+        results = lowering.fallback_handler(operator, add_to_fallback_set=False)(*args, **kwargs)
+        for call in V.graph.operations[first:] if wrapper else ():
+            if isinstance(call, ir.FallbackKernel) and call.op_overload is operator:
+                call.python_kernel_name = f"{wrapper}({call.python_kernel_name})"
+        return results
 
     lower.__name__, lower._inductor_lowering_function = f"eager_{node.name}", True  # type: ignore[attr-defined]
+    lower._inductor_lowering_output_metadata_fn = lambda *_, **__: node.meta.get("val")  # type: ignore[attr-defined]
     node.target = lower
+
+
+def is_called_by_inductor(overload: Any) -> bool:
+    """Whether stock Inductor calls the operator too, so that the strides of its fake results are to be trusted."""
+    return overload in lowering.fallbacks or overload.overloadpacket in (
+        aten.convolution,
+        aten.mm,
+        aten.addmm,
+        aten.bmm,
+    )
 
 
 def is_buffer(argument: Any) -> bool:
@@ -405,9 +470,12 @@ def _expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else size
 
 
+def _geometry(tensor: torch.Tensor) -> list[list[Any]]:
+    return [list(map(_expression, sizes)) for sizes in (tensor.shape, tensor.stride())]
+
+
 def allocate(like: torch.Tensor) -> Any:
-    shape, strides = (list(map(_expression, sizes)) for sizes in (like.shape, like.stride()))
-    return lowering.lowerings[aten.empty_strided.default](shape, strides, dtype=like.dtype, device=like.device)
+    return lowering.lowerings[aten.empty_strided.default](*_geometry(like), dtype=like.dtype, device=like.device)
 
 
 def dying_products(argument: int) -> list[int]:
@@ -440,8 +508,7 @@ def finish_reads(targets: Sequence[Any]) -> None:
 
 
 def in_memory_of(buffer: Any, like: torch.Tensor) -> Any:
-    shape, strides = (list(map(_expression, sizes)) for sizes in (like.shape, like.stride()))
-    return lowering.as_strided(buffer, shape, strides)
+    return lowering.as_strided(buffer, *_geometry(like))
 
 
 def launch(kernel: Any, declaration: Any, programs: Any, arguments: dict[str, Any]) -> None:

@@ -31,7 +31,8 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if "seed" in metafunc.fixturenames and not metafunc.definition.get_closest_marker("parametrize"):
+    given = [marker.args[0] for marker in metafunc.definition.iter_markers("parametrize")]
+    if "seed" in metafunc.fixturenames and not any("seed" in names for names in given):
         metafunc.parametrize("seed", range(*map(int, metafunc.config.getoption("seeds").split(":"))))
 
 

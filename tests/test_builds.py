@@ -22,7 +22,7 @@ from tests.test_direct_h3 import residual_arguments, rotation_arguments
 from tests.test_direct_indexer import arguments, for_keys
 from tests.test_direct_rows import q_and_k, rope_arguments
 
-CARDS = [80, 89, 90, 100, 103, 120]
+CARDS = [10 * card.capability[0] + card.capability[1] for card in hardware.CARDS]
 IMAGE_OPS = {
     "group_norm_in_one_launch": CALLS["fp16"],
     "group_norm_in_two": lambda: group_norm(image(2, 320, 64, 64), 32),
@@ -58,7 +58,9 @@ DIRECT = {
 
 
 def cards_for(name):
-    return CARDS[1:] if name.endswith("_store") else CARDS  # sm80 has no fp8
+    return [
+        number for number, card in zip(CARDS, hardware.CARDS, strict=True) if card.fp8 or not name.endswith("_store")
+    ]
 
 
 def targets(kernels):

@@ -5,6 +5,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import fuse_pass
+from fuse_pass import torch_internals
 from fuse_pass.comparing import Comparison, Result
 from fuse_pass.measuring import distance
 from fuse_pass.report import Report, SiteReport
@@ -22,6 +23,42 @@ def test_each_backend_has_its_own_arguments_and_eagers_random_state(capsys):
     assert (comparison.eager.glue_seconds, comparison.eager.peak_bytes) == (None, None)
     assert "None of 0 sites was fused" in str(comparison)
     assert capsys.readouterr().err.count("fuse_pass.compare [") == 4
+
+
+class Stateful(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.steps = 0, torch.nn.Buffer(torch.zeros(()))
+
+    def forward(self, x, cache, seen):
+        self.calls += 1
+        seen.append(x)
+        cache["rows"][cache["at"]] = x
+        cache["at"].add_(1)
+        return torch.rms_norm(x, (16,)) * self.calls * len(seen) + self.steps.add_(1)
+
+
+def test_every_call_starts_from_the_same_state_also_in_a_compiled_model(monkeypatch):
+    monkeypatch.setattr(torch_internals, "compile_stock", lambda module, *_, **__: module.forward)
+    model, args = Stateful(), (torch.randn(1, 16), {"rows": torch.zeros(1, 16), "at": torch.tensor([0])}, [])
+    model.compile()
+    for _ in range(2):
+        with torch.no_grad():
+            comparison = fuse_pass.compare(model, *args)
+        assert (comparison.eager.error, comparison.inductor.error, comparison.fuse_pass.error) == (0, 0, 0)
+        assert (model.calls, model.steps, comparison.report.found) == (0, 0, {"rms_norm": 1})
+
+
+def test_what_cannot_be_compared_is_said(monkeypatch):
+    def given_up(x):
+        for _ in range(2):
+            x.add_(1 if x.sum() > 0 else 2)
+
+    monkeypatch.setattr(torch_internals, "compile_stock", lambda module, *_, **__: module.forward)
+    comparison = fuse_pass.compare(given_up, torch.ones(4))
+    assert comparison.fuse_pass.error is None
+    assert [each.eager for each in comparison.report.graph_breaks] == [True]
+    assert "Two calls in eager are" in str(fuse_pass.compare(lambda x: x * torch.rand(4), torch.ones(4)))
 
 
 @pytest.mark.gpu

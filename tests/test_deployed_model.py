@@ -76,7 +76,7 @@ def assert_fused(report, sites=SITES):
     [
         (torch.inference_mode, BF16, {}),
         (lambda: torch.autocast("cuda", BF16), torch.float32, {}),
-        (contextlib.nullcontext, BF16, {"options": {"freezing": True}}),
+        (lambda: torch._inductor.config.patch(freezing=True), BF16, {}),
         (contextlib.nullcontext, BF16, {"mode": "reduce-overhead"}),
         (contextlib.nullcontext, BF16, {"mode": "max-autotune"}),
     ],

@@ -27,7 +27,7 @@ def assert_right(compiled, block, args, tolerance=1e-4):
     [
         (torch.inference_mode, {}, 1e-4),
         (lambda: torch.autocast("cpu", torch.bfloat16), {}, 5e-2),
-        (contextlib.nullcontext, {"options": {"freezing": True}}, 1e-4),
+        (lambda: torch._inductor.config.patch(freezing=True), {}, 1e-4),  # as an option it comes too late for Dynamo
     ],
     ids=["inference_mode", "autocast", "freezing"],
 )

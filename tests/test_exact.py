@@ -13,7 +13,7 @@ from benchmarks.models import MODELS, randn
 from benchmarks.subgraphs import F32, SUBGRAPHS, half_split, rms
 from fuse_kernels import hardware
 from fuse_kernels.rows.op import Rows
-from fuse_pass import FusedBackend, editor
+from fuse_pass import FusedBackend, editor, exact
 from fuse_pass.faults import FusePassWarning
 from fuse_pass.options import Options
 from fuse_pass.verifying import VerificationError
@@ -189,15 +189,67 @@ def test_the_rest_of_the_graph_has_eagers_bits(device, dynamic):
     assert_exact(glue, (randn(40, 64), randn(40, 64), torch.arange(40)), EXACT, dynamic=dynamic)
 
 
-def test_random_numbers_are_eagers(device):
-    def fn(x):
-        return x + torch.randn_like(x) * torch.rand(8, device=x.device)
-
+@pytest.mark.parametrize(
+    ("fn", "in_eager"),
+    [
+        (lambda x: x + torch.randn_like(x), False),
+        (lambda x: (torch.randn_like(x), torch.rand_like(x) * 2)[::-1], True),
+        (lambda x: torch.randn_like(x) + F.dropout(x, 0.3), True),
+    ],
+)
+def test_random_numbers_are_eagers(fn, in_eager, device):
     results = []
-    for each in (fn, torch.compile(fn, backend=EXACT)):
-        torch.manual_seed(1)
-        results.append(each(torch.ones(5, 8)))
+    with fuse_pass.record() as report:
+        for each in (fn, torch.compile(fn, backend=EXACT)):
+            torch.manual_seed(1)
+            results.append((each(torch.ones(5, 8)), torch.rand(3)))
     assert_same_bits(*results)
+    assert ("runs in eager" in str(report)) == in_eager
+
+
+@pytest.mark.filterwarnings("ignore:fuse_pass.exact.* gives other strides")
+def test_operators_whose_fake_strides_are_wrong(device):
+    def fn(x, y):
+        image = x.view(1, 8, 8, 4).permute(0, 3, 1, 2)
+        return F.pad(image, [1] * 4, "reflect") * 2, F.logsigmoid(x.T) + y, x.T // y, torch.copysign(x.T, y)
+
+    assert_exact(fn, [randn(16, 16, dtype=F32) for _ in range(2)], EXACT)
+
+
+def test_such_an_operator_is_named():
+    with pytest.warns(UserWarning, match="aten.clone.default gives other strides"):
+        result = exact.in_orders([[1, 0]])(torch.ops.aten.clone.default)(x := torch.randn(3, 5))
+    assert torch.equal(result, x) and result.stride() == (1, 3)
+
+
+def test_sums_from_between_two_vectors_and_casts_beyond_the_range(device):
+    def fn(x):
+        return (
+            x[1:].clone().sum(),
+            (x * 2)[1:].sum(),
+            (x * 400).to(torch.float8_e4m3fn),
+            (x.abs() * 400).to(torch.uint8),
+        )
+
+    assert_exact(fn, [randn(5000, dtype=F32)], EXACT)
+
+
+def test_adding_zero_changes_the_sign_of_a_zero(device):
+    report = assert_exact(lambda r, x, g: r + x * (g + 0), [torch.full((4, 64), n) for n in (-0.0, 1.0, -0.0)])
+    assert "it adds 0" in str(report)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, y, z: x.add_(y, alpha=0.3),
+        lambda x, y, z: x.addcmul_(y, z, value=0.3),
+        lambda x, y, z: torch.addcdiv(x, y, z, value=0.3),
+        lambda x, y, z: x.addcdiv_(y, z, value=0.3),
+    ],
+)
+def test_a_sum_with_a_factor_that_dynamo_may_split(fn, device):
+    assert_exact(fn, [randn(8, 64) for _ in range(3)])
 
 
 def test_training_runs_in_eager():
@@ -264,19 +316,22 @@ def test_a_public_model_has_eagers_bits(name):
     compare_model(SURVEY[name], "cuda")
 
 
-@pytest.mark.gpu
+EITHER = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("where", EITHER)
 @pytest.mark.parametrize("name", [name for name in TRAPS if not needs_gpu(TRAPS[name])])
-def test_a_trap_has_eagers_bits(name):
-    with torch.device("cuda"):
+def test_a_trap_has_eagers_bits(name, where):
+    with torch.device(where):
         trap = TRAPS[name]()
     with trap.context():
         assert_exact(trap.fn, trap.calls[0], **trap.compile_kwargs)
 
 
-@pytest.mark.gpu
-def test_a_perturbed_graph_has_eagers_bits(seed):
+@pytest.mark.parametrize("where", EITHER)
+def test_a_perturbed_graph_has_eagers_bits(seed, where):
     fn, args, source = generate(seed)
-    args = [arg.cuda() for arg in args]
+    args = [arg.to(where) for arg in args]
     try:
         fn(*copy.deepcopy(args))
     except RuntimeError:

@@ -8,6 +8,7 @@ from benchmarks.subgraphs import rms
 from fuse_kernels import hardware, resolve_h3_vae_operators
 from fuse_pass.options import Options
 from tests.support.graphs import rewritten
+from tests.support.snippets import ROOT
 
 CUDA = torch.device("cuda", 0)
 
@@ -15,6 +16,20 @@ CUDA = torch.device("cuda", 0)
 def reason(**options):
     (site,) = rewritten(rms, randn(4096, 1024), options=Options(**options), fake_gpu=True).report.sites
     return site.reason if site.outcome == "left" else None
+
+
+def test_the_manual_has_the_same_table():
+    rows = [line.split(" | ") for line in (ROOT / "docs/hardware.md").read_text().splitlines() if line[2:3].isdigit()]
+    rows = [[row[0][2:], *row[3:6], row[6][:-2]] for row in rows if row[0].startswith("|")]
+    assert rows == [
+        [
+            "{}.{}".format(*card.capability),
+            *("yes" if flag else "no" for flag in (card.fp8, card.early_launch)),
+            f"on an {card.measured_on}" if card.measured_on else "no",
+            f"under torch {', '.join(card.exact_under)}" if card.exact_under else "no",
+        ]
+        for card in hardware.CARDS
+    ]
 
 
 def test_an_older_card_is_left_with_a_reason(card_of):

@@ -37,12 +37,12 @@ qk_norm_rope: 3 of 3 sites fused
 gated_residual: 3 of 3 sites fused
 rms_norm: 1 of 1 sites fused
 
-family          source  count  outcome       saved  absorbed
-qk_norm_rope    FILE  3  fused        1.7 MB  norm + ReLU + rotation
-gated_residual  FILE  3  fused       98.3 kB  gated add
-rms_norm        FILE  1  fused      268.3 kB  RMSNorm
-swiglu          FILE  1  near miss         -  SwiGLU
-    it has no clamps, and Inductor already runs it as one kernel""",
+family          source  count  outcome    saved over eager  absorbed
+qk_norm_rope    FILE  3  fused                1.7 MB  norm + ReLU + rotation
+gated_residual  FILE  3  fused               98.3 kB  gated add
+rms_norm        FILE  1  fused              268.3 kB  RMSNorm
+swiglu          FILE  1  near miss                 -  SwiGLU
+    without clamps on both factors, Inductor's one kernel is as fast""",
     )
 
 
@@ -100,7 +100,7 @@ def test_json_holds_all_of_it():
         (lambda x, y: half_split(F.gelu(rms(x)), y, y), [("qk_norm_rope", "gelu stands between them")]),
         (lambda x, y: half_split(rms(x).cumsum(-1), y, y), [("qk_norm_rope", "cumsum stands between them")]),
         (lambda x, y: F.layer_norm(x, (32,)), [("gated_residual", "no modulation")]),
-        (lambda x, y: F.silu(x) * y, [("swiglu", "no clamps")]),
+        (lambda x, y: F.silu(x) * y, [("swiglu", "without clamps")]),
         (lambda x, y: half_split(F.gelu(rms(x)) @ y.T @ y, y, y), []),
         (lambda x, y: half_split(F.layer_norm(x, (32,)), y, y), []),
         (lambda x, y: rms(x) * F.silu(y), []),
@@ -134,6 +134,31 @@ def test_graph_breaks_and_functions_in_eager_are_named_each_time():
     for report in (*reports, recorded):
         assert {(each.source, each.eager) for each in report.graph_breaks} == lines
         assert re.search(r"test_report.py:\d+ +1 +runs in eager +Data-dependent branching", str(report))
+
+
+def test_a_function_with_no_graph_at_all_is_named_each_time():
+    assert [len(fuse_pass.explain(given_up, torch.ones(4, 8)).graph_breaks) for _ in range(2)] == [1, 1]
+
+
+def test_explain_does_not_use_up_the_recompile_limit():
+    with torch._dynamo.config.patch(recompile_limit=1):
+        fuse_pass.explain(rms, torch.ones(4, 8))
+        with fuse_pass.record() as report:
+            torch.compile(rms, backend="fuse_pass")(torch.ones(4, 8))
+    assert (report.found, report.graph_breaks) == ({"rms_norm": 1}, [])
+
+
+def test_layers_with_no_line_go_by_their_names():
+    model = torch.nn.Sequential(*(torch.nn.GroupNorm(2, 8) for _ in range(2)))
+    assert [site.source for site in fuse_pass.explain(model, torch.ones(1, 8, 4)).sites] == ["model.0:0", "model.1:0"]
+
+
+def test_a_gate_and_a_modulation_are_named():
+    def fn(x, y):
+        return rms(x) * F.silu(y), F.layer_norm(x @ y, (8,)) * (1 + y[0]) + x[0]
+
+    report = fuse_pass.explain(fn, torch.ones(8, 8), torch.ones(8, 8))
+    assert [site.absorbed for site in report.sites] == ["RMSNorm + SiLU", "LayerNorm + modulation"]
 
 
 def test_the_recompile_limit_is_named():

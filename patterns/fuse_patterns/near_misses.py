@@ -36,7 +36,7 @@ def near_miss_at(node: Node) -> NearMiss | None:
             reason = "it has no residual sum before it and no modulation after it, so there is nothing to gain"
             return NearMiss(GATED_RESIDUAL, node, "LayerNorm", reason)
     elif function_of(arithmetic(node)) == "silu" and any(_is_gating(reader, node) for reader in readers(node)):
-        return NearMiss(SWIGLU, node, "SwiGLU", "it has no clamps, and Inductor already runs it as one kernel")
+        return NearMiss(SWIGLU, node, "SwiGLU", "without clamps on both factors, Inductor's one kernel is as fast")
     return None
 
 

@@ -107,6 +107,13 @@ def is_identity(node: Node) -> bool:
     )
 
 
+def memory_of(node: Node) -> Node:
+    """The node whose memory it views, or itself."""
+    while is_view(node):
+        node = source(node)
+    return node
+
+
 def is_widening(node: Node) -> bool:
     """A cast from a 16-bit float to fp32, which changes no value."""
     narrow = (torch.float16, torch.bfloat16)

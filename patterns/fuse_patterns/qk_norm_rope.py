@@ -21,19 +21,13 @@ from .norms import Norm
 from .origins import is_move
 from .regions import branches_after, cone, ends_after, is_free, origins
 from .rotations import Rotation, rotation_at
-from .row_sites import INDEXER_K, QK_NORM_ROPE, RowSite, best_of, traced
+from .row_sites import COMPLEX_ROTATION, INDEXER_K, NORM, QK_NORM_ROPE, QUANTISER, ROTATION, RowSite, best_of, traced
 from .stores import write_at
 from .written_norms import row_norm
 
 NEARBY = 64  # nodes between the last step on k and that on v
 LARGEST_COPY = 2**21  # elements; to hold a larger v twice costs more memory than a launch is worth
 COPIES = (aten.cat.default, aten.clone.default)
-ACTIVATIONS = {
-    aten.relu.default: "ReLU",
-    aten.silu.default: "SiLU",
-    aten.sigmoid.default: "sigmoid",
-    aten.tanh.default: "tanh",
-}
 
 
 def site_at(node: Node, claimed: Collection[Node]) -> RowSite | None:
@@ -126,14 +120,14 @@ def _described(site: RowSite, core: Node, rotation: Rotation | None) -> RowSite:
     joins = [node for node in site.nodes if node.target is aten.cat.default and not _joins_lanes(node)]
     steps = {
         "add": any(node.target is aten.add.Tensor and node < min(inner) for node in site.nodes) if inner else False,
-        "norm": bool(norms),
-        **{name: any(node.target is target for node in site.nodes) for target, name in ACTIVATIONS.items()},
-        "complex rotation" if rotation and value(core).is_complex() else "rotation": rotation is not None,
+        NORM: bool(norms),
+        **dict.fromkeys(site.activations, True),
+        COMPLEX_ROTATION if rotation and value(core).is_complex() else ROTATION: rotation is not None,
         "cat": bool(joins),
-        "fp8": any(is_tensor(node) and value(node).dtype == FP8 for node in site.nodes),
+        QUANTISER: any(is_tensor(node) and value(node).dtype == FP8 for node in site.nodes),
         "cache write": bool(site.writes),
     }
-    goes_on = steps["fp8"] or steps["cache write"]
+    goes_on = steps[QUANTISER] or steps["cache write"]
     is_indexer = rotation and any(
         (goes_on or norm.centre != X) and _has_no_heads(norm, rotation, site) for norm in norms.values()
     )

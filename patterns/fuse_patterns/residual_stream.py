@@ -35,7 +35,7 @@ def core_at(node: Node) -> Core | None:
     if norm := row_norm(node):
         if norm.centre == X:
             return Core(RMS_NORM, "RMSNorm", norm.input, norm.result, frozenset(norm.nodes))
-        if is_residual_sum(computed(norm.input)) or _is_modulated(norm):
+        if is_residual_sum(computed(norm.input)) or _scales(norm):
             return Core(GATED_RESIDUAL, LAYER_NORM, norm.input, norm.result, frozenset(norm.nodes))
     elif is_gated_sum(node):
         return Core(GATED_RESIDUAL, GATED_ADD, node, node, frozenset({node}))
@@ -45,14 +45,15 @@ def core_at(node: Node) -> Core | None:
     return None
 
 
-def _is_modulated(norm: Norm) -> bool:
+def _scales(norm: Norm) -> list[Node]:
+    """The products that modulate its result."""
     node = norm.result
     while len(users(node)) == 1 and (is_cast(users(node)[0]) or is_identity(users(node)[0])):
         node = users(node)[0]
     scales = [
         user for user in users(node) if function_of(arithmetic(user)) == "mul" or user.target is aten.addcmul.default
     ]
-    return any(len(data_inputs(user)) > 1 for user in scales)
+    return [user for user in scales if len(data_inputs(user)) > 1]
 
 
 def site_at(node: Node, claimed: Collection[Node]) -> RowSite | None:
@@ -112,5 +113,9 @@ def _described(site: RowSite, cores: Mapping[Node, Core]) -> RowSite:
     anchors = [(core.family, node) for node, core in cores.items() if not (gated and core.step == LAYER_NORM)]
     inner = {node for core in cores.values() for node in core.nodes}
     sums = [node for node in site.nodes - inner if node < max(inner) and is_residual_sum(node)]
-    steps = ["add"] * bool(sums) + [core.step for core in cores.values()] + ["cache write"] * bool(site.writes)
+    norms = [row_norm(node) for node, core in cores.items() if core.step == LAYER_NORM]
+    steps = ["add"] * bool(sums) + [core.step for core in cores.values()]
+    steps += ["modulation"] * any(scale in site.nodes for norm in filter(None, norms) for scale in _scales(norm))
+    steps += site.activations * all(core.family != SWIGLU for core in cores.values())
+    steps += ["cache write"] * bool(site.writes)
     return replace(site, anchors=tuple(anchors), steps=tuple(dict.fromkeys(steps)))

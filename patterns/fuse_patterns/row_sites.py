@@ -12,7 +12,7 @@ from fuse_kernels.sizes import dimension_order
 from .exact_tracing import ExactTracer
 from .indices import Lost
 from .jobs import against_memory, elements, jobs_of, pieces_of
-from .nodes import can_wait, comes_from, escapes, is_generated, users, value
+from .nodes import aten, can_wait, comes_from, escapes, is_generated, is_identity, users, value
 from .regions import can_be_result, cone, main_part, with_operands, writes_of
 from .store_chains import chained
 from .stores import Write
@@ -20,6 +20,13 @@ from .tracing import Tracer
 
 QK_NORM_ROPE, INDEXER_K = "qk_norm_rope", "indexer_k"
 GATED_RESIDUAL, RMS_NORM, SWIGLU = "gated_residual", "rms_norm", "swiglu"
+NORM, ROTATION, COMPLEX_ROTATION, QUANTISER = "norm", "rotation", "complex rotation", "fp8"  # steps that costs go by
+ACTIVATIONS = {
+    aten.relu.default: "ReLU",
+    aten.silu.default: "SiLU",
+    aten.sigmoid.default: "sigmoid",
+    aten.tanh.default: "tanh",
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,10 @@ class RowSite:
     @property
     def family(self) -> str:
         return self.anchors[0][0]
+
+    @property
+    def activations(self) -> list[str]:
+        return [name for target, name in ACTIVATIONS.items() if any(node.target is target for node in self.nodes)]
 
     @cached_property
     def orders(self) -> dict[Node, list[int]]:
@@ -127,6 +138,8 @@ def exactly(site: RowSite) -> RowSite:
     """The same site with eager's bits, or with the reason why it cannot have them."""
     if site.lost:
         return site
+    if any(node.target is aten.add.Tensor and is_identity(node) for node in site.nodes | site.preparing):
+        return replace(site, lost="it adds 0, which the op would skip, and which turns -0 into 0")
     written = {node for write in site.writes for node in write.nodes}
     try:
         jobs = _jobs(ExactTracer(site.nodes - written | site.preparing), site.ends, site.writes)

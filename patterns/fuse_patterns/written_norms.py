@@ -29,13 +29,12 @@ from .expressions import (
     substitute,
     unrounded,
 )
-from .following import LENGTH
+from .following import LENGTH, VARIANCES
 from .nodes import arguments, aten, is_tensor, output, same_values, source, users, value
 from .norms import CENTRED, MEAN, SQUARE, Norm, operator_norm
 from .views import RESHAPES, channels_second
 
 SUMS: dict[object, Expression] = {aten.sum.dim_IntList: SUM, aten.mean.dim: MEAN}
-VARIANCES = {aten.var.correction, aten.var_mean.correction}
 
 
 @dataclass(frozen=True)

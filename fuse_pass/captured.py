@@ -1,0 +1,25 @@
+"""What the backend needs to know of Dynamo's graph before it compiles it."""
+
+from collections.abc import Iterable
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fuse_kernels import hardware
+
+from . import torch_internals as internals
+
+
+def _tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    return internals.tensors_in([node.meta.get("example_value", node.meta.get("val")) for node in nodes])
+
+
+def wants_gradients(module: GraphModule) -> bool:
+    """Whether a result, or an input that is changed in place, needs a gradient."""
+    results = _tensors(node for node in module.graph.output_node().all_input_nodes if node.op != "placeholder")
+    changed = _tensors(module.graph.find_nodes(op="placeholder")) if torch.is_grad_enabled() else []
+    return any(tensor.grad_fn is not None for tensor in results + changed)
+
+
+def has_supported_device(module: GraphModule) -> bool:
+    return not all(map(hardware.unsupported, {tensor.device for tensor in _tensors(module.graph.nodes)}))

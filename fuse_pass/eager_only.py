@@ -1,0 +1,68 @@
+"""Graphs whose bits only eager itself has, so that exact mode does not compile them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, GraphModule, Node
+
+from fuse_patterns.nodes import arguments
+
+# Tracing replaces these with other algorithms before any backend has a say.
+RETRACED = {
+    *("batch_norm", "instance_norm", "lstm", "gru", "rnn_relu", "rnn_tanh", "stft", "istft", "flex_attention"),
+    *("multilabel_margin_loss", "linalg_svdvals", "linalg_eigvalsh", "linalg_matrix_norm"),
+}
+RESAMPLED = ("linear", "bilinear", "bicubic", "trilinear")
+
+
+class EagerOnly(BaseException):
+    """Carries a reason out of Inductor, past the handlers that count an Exception as a failed compilation."""
+
+
+def _calls(module: GraphModule) -> Iterator[tuple[Node, str]]:
+    for node in (node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes):
+        if node.op in ("call_function", "call_method"):
+            yield node, str(getattr(node.target, "__name__", node.target))
+
+
+def retraced(module: GraphModule) -> str | None:
+    """A call in Dynamo's graph that AOTAutograd would change."""
+    for node, name in _calls(module):
+        if name in RETRACED or name.startswith(tuple(f"upsample_{mode}" for mode in RESAMPLED)):
+            return name
+        if node.target in (F.interpolate, F.upsample) and _argument(node, 3, "mode") in RESAMPLED:
+            return f"{_argument(node, 3, 'mode')} interpolation"
+        if "norm" in name and "nuc" in (*node.args, *node.kwargs.values()):
+            return "the nuclear norm"
+    return None
+
+
+def _argument(node: Node, place: int, name: str) -> Any:
+    return node.args[place] if len(node.args) > place else node.kwargs.get(name)
+
+
+def split_by_dynamo(module: GraphModule) -> bool:
+    """Whether Dynamo has made a product and a sum of an `add_`, `addcmul_` or `addcdiv` with a factor of its own."""
+    for node, name in _calls(module):
+        trace = node.meta.get("stack_trace") or ""
+        sums = [user for user in node.users if user.target in ("add_", torch.add)]
+        in_one_call = node.target is torch.mul and any((user.meta.get("stack_trace") or "") == trace for user in sums)
+        if in_one_call or name == "fma.default" or (sums and "addcmul_" in trace):
+            return True
+    return False
+
+
+def check_draws(graph: Graph) -> None:
+    """Inductor keeps neither the order of two draws nor one that nothing uses."""
+    draws = list(filter(_draws, graph.nodes))
+    if len(draws) > 1 or (draws and not draws[0].users):
+        raise EagerOnly("Inductor could change the order in which it draws random numbers")
+
+
+def _draws(node: Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = arguments(node)
+    return bool(given.get("dropout_p", 1) != 0 and given.get("train") is not False)
