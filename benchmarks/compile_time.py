@@ -33,13 +33,15 @@ def cold(name: str, backend: str, directory: str, start: Any) -> float:
         gpu = measure.ready_for(name)
         work, spare = measure.build(name, gpu), measure.build(name, gpu)
         with gpu.shared():
-            measure.bind(spare, spare.fn, gpu)()  # loads the libraries' kernels
+            measure.bind(spare, spare.fn)()  # loads the libraries' kernels
         del spare
-        measure.compile_with(backend, lambda x: x + 1, gpu)(torch.ones(8, device="cuda"))  # and the compiler
-        call = measure.bind(work, measure.compile_with(backend, work.fn, gpu, work.dynamic), gpu)
+        with gpu.alone_between_compilations():
+            measure.compile_with(backend, lambda x: x + 1)(torch.ones(8, device="cuda"))  # and the compiler
+        call = measure.bind(work, measure.compile_with(backend, work.fn, work.dynamic))
     finally:
         start.wait()
-    return measure.first_call(call, gpu)[1]
+    with gpu.alone_between_compilations():
+        return measure.first_call(call, gpu)[1]
 
 
 def compare_cold(names: list[str], threads: int | None) -> dict[str, Any]:

@@ -105,6 +105,7 @@ def _compile_exactly(
         note = "exact: a function runs in eager, since Dynamo splits its add_, addcmul_ or addcdiv that has a factor"
         publish(Report(_notes=[note]))
         internals.run_frame_in_eager(note)
+    exact.skip_idle_dropouts(module)
     call = eager_only.retraced(module)
     try:
         if reason := "gradients are wanted" if training else call and f"tracing changes the bits of {call}":

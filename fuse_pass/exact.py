@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+import torch.nn.functional as F
+from torch.fx import Graph, GraphModule, Node
 
 from fuse_kernels.sizes import dimension_order, is_dense, same
 from fuse_patterns.nodes import aten, is_cast, is_tensor, is_view, memory_of, source, value
@@ -39,6 +40,17 @@ DECOMPOSED = {
     *("alias_copy", "expand_copy", "permute_copy", "squeeze_copy", "unsqueeze_copy", "view_copy", "t_copy"),
     *("transpose_copy", "unbind_copy", "split_with_sizes_copy", "floor_divide", "sym_constrain_range_for_size"),
 }
+
+
+def skip_idle_dropouts(module: GraphModule) -> None:
+    """In Dynamo's graph. Eager returns the tensor itself, and tracing a copy, which may have other strides."""
+    for part in (part for part in module.modules() if isinstance(part, GraphModule)):
+        for node in [node for node in part.graph.nodes if node.target in (F.dropout, torch.dropout) and node.args]:
+            given = dict(zip(("p", "train"), node.args[1:], strict=False)) | node.kwargs
+            if given.get("p") == 0 or given.get("train", given.get("training")) is False:
+                node.replace_all_uses_with(node.args[0])
+                part.graph.erase_node(node)
+                part.recompile()
 
 
 def keep_addresses(graph: Graph) -> None:

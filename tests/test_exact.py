@@ -1,6 +1,7 @@
 """The option exact: eager's bits, from our kernels or else from eager's own operators."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -214,6 +215,23 @@ def test_operators_whose_fake_strides_are_wrong(device):
         return F.pad(image, [1] * 4, "reflect") * 2, F.logsigmoid(x.T) + y, x.T // y, torch.copysign(x.T, y)
 
     assert_exact(fn, [randn(16, 16, dtype=F32) for _ in range(2)], EXACT)
+
+
+def launches_around_a_dropout(dropout):
+    def fn(scores, v):
+        return dropout(scores.softmax(-1)[..., :-1]) @ v
+
+    return offline.launches(offline.generated_code(fn, (randn(2, 64, 65), randn(2, 64, 32)), backend=EXACT))
+
+
+@pytest.mark.parametrize(
+    "dropout", [torch.nn.Dropout().eval(), partial(F.dropout, p=0.0), partial(torch.dropout, p=0.5, train=False)]
+)
+def test_a_dropout_that_does_nothing_gives_a_product_no_other_strides(pretending, dropout):
+    assert pretending(launches_around_a_dropout, dropout) == [
+        "torch.ops.aten._softmax.default",
+        "torch.ops.aten.bmm.default",
+    ]
 
 
 def test_such_an_operator_is_named():
