@@ -53,15 +53,16 @@ class Gpu:
             return fn(*args, **kwargs)
 
     @contextlib.contextmanager
-    def alone_between_compilations(self) -> Iterator[None]:
-        """For a first call, which tunes the kernels that it has compiled. A tuner compiles between its timings too."""
+    def free_while_triton_compiles(self) -> Iterator[None]:
+        """As a tuner does between its timings, and a hand-written kernel at its first call, for up to a minute."""
         released = partial(self._released, triton.compile)
+        with mock.patch("triton.compile", released), mock.patch("triton.compiler.compile", released):
+            yield
+
+    @contextlib.contextmanager
+    def alone_between_compilations(self) -> Iterator[None]:
+        """For a first call, which tunes the kernels that it has compiled."""
         switches = {"start_callbacks": fcntl.LOCK_UN, "end_callbacks": fcntl.LOCK_EX}
         callbacks = {name: [lambda _, mode=mode: self._switch(mode)] for name, mode in switches.items()}
-        with (
-            self._in_mode(fcntl.LOCK_UN),
-            mock.patch.multiple(torch._dynamo.callback_handler, **callbacks),
-            mock.patch("triton.compile", released),
-            mock.patch("triton.compiler.compile", released),
-        ):
+        with self._in_mode(fcntl.LOCK_UN), mock.patch.multiple(torch._dynamo.callback_handler, **callbacks):
             yield

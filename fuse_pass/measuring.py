@@ -1,5 +1,6 @@
 """What one call costs and gives. `compare` and the benchmark both stand on this."""
 
+import random
 import re
 import statistics
 import time
@@ -63,8 +64,9 @@ def timed(call: Call, cuda_graph: bool, flush: Tensor | None, before: Call = lam
 
 
 def medians(samplers: Mapping[str, Sampler]) -> dict[str, float]:
-    """They take turns, so that a drifting clock treats all alike."""
-    rounds = [{name: sample() for name, sample in samplers.items()} for _ in range(SAMPLES)]
+    """They take turns in a changing order, so that neither a drifting clock nor a predecessor favours one."""
+    orders = (random.Random(seed).sample(list(samplers), len(samplers)) for seed in range(SAMPLES))
+    rounds = [{name: samplers[name]() for name in order} for order in orders]
     return {name: statistics.median(each[name] for each in rounds) for name in samplers}
 
 
