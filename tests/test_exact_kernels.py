@@ -42,7 +42,7 @@ def test_a_sum_keeps_its_order(kernel_device, rows, width, itemsize):
 @pytest.mark.parametrize("width", NORM_WIDTHS[:7])
 def test_the_statistics_of_a_norm_keep_their_order(kernel_device, width):
     if kernel_device == "cuda":
-        pytest.skip("the account has the interpreter's FMA")
+        pytest.skip("there they are held against ATen itself")
     x = torch.randn(9, width) + 1
     (mean, squares, _), raw = (by_threads(x.numpy(), kind, 4, 32, 4) for kind in ("moments", "squares"))
     got = [reduced(name, x) for name in orders.NORMS]

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.models import BF16, randn
 from benchmarks.subgraphs import F32, SUBGRAPHS, half_split, rms
 from fuse_pass.agreement import other_bits
+from tests.support.interpreter import fma
 
 
 def assert_same_bits(got, want):
@@ -69,16 +70,12 @@ CASES = {
 }
 
 
-def _fma(a, b, c):
-    return a * b + c  # as in the interpreter, which rounds twice
-
-
 def _joined(lower, upper):
     (mean, squares, count), (other_mean, other_squares, other_count) = lower, upper
     share = 1 / np.maximum(count + other_count, np.float32(1))
     gap, own = mean - other_mean, count * share
-    joined_squares = _fma(gap * gap * other_count, own, squares + other_squares)
-    return np.stack([_fma(other_count * share, other_mean, own * mean), joined_squares, count + other_count])
+    joined_squares = fma(gap * gap * other_count, own, squares + other_squares)
+    return np.stack([fma(other_count * share, other_mean, own * mean), joined_squares, count + other_count])
 
 
 def by_threads(x, kind, vector, threads, groups):
@@ -88,10 +85,12 @@ def by_threads(x, kind, vector, threads, groups):
         own = held[place // vector % len(held)]
         if kind == "moments":
             gap, own[2] = column - own[0], own[2] + 1
-            own[0] = _fma(gap, 1 / own[2], own[0])
-            own[1] = _fma(gap, column - own[0], own[1])
+            own[0] = fma(gap, 1 / own[2], own[0])
+            own[1] = fma(gap, column - own[0], own[1])
+        elif kind == "squares":
+            own[0] = fma(column, column, own[0])
         else:
-            own[place % vector if kind == "sum" else 0] += column if kind == "sum" else column * column
+            own[place % vector] += column
     join = _joined if kind == "moments" else np.add
 
     def halving(items):

@@ -1,9 +1,14 @@
-"""Two faults of Triton's interpreter that would hide or fake faults of ours."""
+"""Faults of Triton's interpreter that would hide or fake faults of ours."""
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+
+def fma(a, b, c):
+    """Of fp32 arrays, whose product is exact in fp64."""
+    return (np.float64(a) * b + c).astype(np.float32)
 
 
 def mend(monkeypatch):
@@ -20,9 +25,14 @@ def mend(monkeypatch):
             return torch.from_numpy(np.array(values)).view(torch.float8_e4m3fn).float().view(torch.uint32).numpy()
         return convert(values, source, target, mode)
 
+    def fuse(_, a, b, c):  # in Triton 3.6 it rounds twice
+        result = fma(a.data, b.data, c.data) if c.dtype.scalar == tl.float32 else a.data * b.data + c.data
+        return interpreter.TensorHandle(result, c.dtype.scalar)
+
     def patch_index_too(tensor, scope):  # NumPy 2.4 no longer takes a one-element array for a scalar
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     monkeypatch.setattr(interpreter, "_convert_float", convert_to_nearest)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fma", fuse)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
