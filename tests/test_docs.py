@@ -1,7 +1,10 @@
 """The manual's snippets run. What the recipes compute is checked in test_recipes.py."""
 
+import re
+
 import pytest
 
+from benchmarks import chart
 from fuse_pass import torch_internals
 from tests.support import snippets
 
@@ -13,10 +16,25 @@ PAGES = [page for page in snippets.PAGES if "```python" in page.read_text()]
 def test_the_snippets_of_a_page_run(page, device, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     if device == "cpu":  # building stock Inductor's C++ takes minutes, and shows nothing of ours
-        monkeypatch.setattr(torch_internals, "compile_stock", lambda module, *_: module.forward)
+        monkeypatch.setattr(torch_internals, "compile_stock", lambda module, *_, **__: module.forward)
     found = snippets.snippets(page)
     assert len(found) == page.read_text().count("```python")
     snippets.run(found, device)
+
+
+def test_the_chart_shows_the_table_of_models():
+    texts, found = re.findall(r">([^<>]+)</text>", chart.CHART.read_text()), chart.speedups()
+    assert [text for text in texts if text in found] == list(found) != []
+    assert [text for text in texts if "\N{MULTIPLICATION SIGN}" in text] == [
+        chart.label(*pair) for pair in found.values()
+    ]
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in snippets.PAGES:
+        for file, heading in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text()):
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / file if file else page).read_text())
+            assert heading in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)], page
 
 
 def test_a_wrong_snippet_fails_at_its_line_of_the_page(tmp_path):
