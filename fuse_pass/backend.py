@@ -102,7 +102,7 @@ def _compile_exactly(
 ) -> tuple[Callable[..., Any], Report | None]:
     """Stock Inductor would change the bits, so what cannot be compiled stays with eager."""
     if eager_only.split_by_dynamo(module):
-        note = "exact: a function runs in eager, since Dynamo splits its add_, addcmul_ or addcdiv that has a factor"
+        note = "exact: a function runs in eager, since Dynamo may have split a call such as add_ with a factor"
         publish(Report(_notes=[note]))
         internals.run_frame_in_eager(note)
     exact.skip_idle_dropouts(module)
@@ -119,7 +119,7 @@ def _compile_exactly(
 def _steps(options: Options, training: bool, reports: list[Report], detailed: bool = True) -> internals.Steps:
     def run(graph: Graph) -> None:
         if options.exact:
-            eager_only.check_draws(graph)
+            eager_only.check(graph)
         reports.append(pipeline.run(graph, options, training, detailed))
         if options.exact:
             exact.keep_addresses(graph)

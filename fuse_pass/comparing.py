@@ -59,6 +59,8 @@ class Comparison:
 
     def _verdict(self) -> str:
         fused, found = self.report.fused.total(), self.report.found.total()
+        if not found:
+            return "No site was found; the comparison's report has the near misses and graph breaks."
         if not fused:
             return f"None of {found} sites was fused; print the comparison's report for the reasons."
         speed = "ties with" if abs(self.speedup - 1) <= NOISE else f"is {self.speedup:.2f}x as fast as"
@@ -110,17 +112,15 @@ def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparis
 
     Every call starts from the same arguments and buffers, and both compilations are cold. Progress goes to stderr.
     """
-    owner = getattr(model, "__self__", model)
-    tensors = [
-        *(owner.parameters() if isinstance(owner, torch.nn.Module) else ()),
-        *internals.tensors_in((args, kwargs)),
-    ]
+    weights = [weight for module in internals.modules_of(model) for weight in module.parameters(recurse=False)]
+    tensors = [*weights, *internals.tensors_in((args, kwargs))]
     device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
     # New objects, for which Dynamo has no compiled code yet.
     stock, ours = functools.partial(internals.compile_stock, settings={}), functools.partial(fused_backend)
     ways: list[Callable[..., Any]] = [functools.partial(_in_eager, model)]
     ways += [torch.compile(model, backend=backend) for backend in (stock, ours)]
-    with internals.leaving_no_trace(model), contextlib.ExitStack() as stack:
+    with internals.leaving_no_trace(model, keep_compiled=False), contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(_gpus()))
         stack.callback((state := rewinding.of_model(model)).restore)
         contenders = {name: _Contender(way, (args, kwargs), state) for name, way in zip(NAMES, ways, strict=True)}
         eager, inductor, fused = contenders.values()

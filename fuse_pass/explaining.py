@@ -35,7 +35,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     frames = EagerFrames(Report())
     token = _REACHED.set(reached)
     try:
-        with internals.leaving_no_trace(fn):
+        with internals.leaving_no_trace(fn, keep_compiled=True):
             torch.compile(fn, backend=_backend)(*args, **kwargs)
     finally:
         _REACHED.reset(token)

@@ -31,7 +31,7 @@ class Snapshot:
                 holder.clear()
                 holder.update(items)
         for tensor, kept in self.tensors:
-            if tensor.shape == kept.shape and not torch.equal(tensor, kept):
+            if tensor.shape == kept.shape and not _equal(tensor, kept):
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                     tensor.copy_(kept)
 
@@ -40,20 +40,40 @@ def _identities(holder: Any) -> list[int]:
     return list(map(id, [*holder, *holder.values()] if isinstance(holder, dict) else holder))
 
 
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return bool(((a == b) | ((a != a) & (b != b))).all())
+
+
 def of_model(model: Any) -> Snapshot:
-    """Its modules' attributes and buffers. The parameters are taken to stay as they are."""
-    owner = getattr(model, "__self__", model)
-    modules = list(owner.modules()) if isinstance(owner, torch.nn.Module) else []
-    attributes = [given for module in modules for given in vars(module).values() if type(given) in (list, dict)]
-    buffers = owner.buffers() if modules else ()
-    return Snapshot([*modules, *attributes], [(buffer, buffer.detach().clone()) for buffer in buffers])
+    """Its modules' attributes, through lists, tuples and dicts. The parameters are taken to stay as they are."""
+    modules = internals.modules_of(model)
+    pending, found = [given for module in modules for given in vars(module).values()], {}
+    while pending:
+        if id(given := pending.pop()) not in found:
+            found[id(given)] = given
+            pending += given.values() if type(given) is dict else given if type(given) in (list, tuple) else ()
+    if any(map(torch.nn.parameter.is_lazy, found.values())):
+        raise ValueError("the model has lazy layers; call it once before comparing")
+    state = [
+        given for given in found.values() if isinstance(given, Tensor) and not isinstance(given, torch.nn.Parameter)
+    ]
+    containers = [given for given in found.values() if type(given) in (list, dict)]
+    return Snapshot([*modules, *containers], [(tensor, tensor.detach().clone()) for tensor in state])
+
+
+class _WithoutHistory(torch.overrides.TorchFunctionMode):
+    """A tensor with a history cannot be copied deeply, so its values stand in."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone().requires_grad_()
+        return func(*args, **(kwargs or {}))
 
 
 def copied(arguments: Any) -> tuple[Any, Snapshot]:
-    """A deep copy. A tensor with a history cannot be copied deeply, so its values stand in."""
-    derived = [tensor for tensor in internals.tensors_in(arguments) if not tensor.is_leaf]
-    memo: dict[int, Any] = {id(tensor): tensor.detach().clone().requires_grad_() for tensor in derived}
-    copies = copy.deepcopy(arguments, memo)
-    pairs = [(memo[id(original)], original) for original in (*derived, *memo.get(id(memo), ()))]
+    memo: dict[int, Any] = {}
+    with _WithoutHistory():
+        copies = copy.deepcopy(arguments, memo)
+    pairs = [(memo[id(original)], original) for original in memo.get(id(memo), ())]  # where deepcopy keeps them alive
     objects = [new for new, _ in pairs if not isinstance(new, Tensor)]
     return copies, Snapshot(objects, [pair for pair in pairs if isinstance(pair[0], Tensor)])

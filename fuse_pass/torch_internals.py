@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -46,6 +47,12 @@ Step = Callable[[Graph], None]
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def modules_of(model: Any) -> list[torch.nn.Module]:
+    """Of a module or a method of one. A function has none that can be seen."""
+    owner = getattr(model, "__self__", model)
+    return list(owner.modules()) if isinstance(owner, torch.nn.Module) else []
 
 
 # Options and compilation
@@ -188,35 +195,36 @@ def trace_only(module: GraphModule, inputs: Sequence[Any], settings: dict[str, A
         aot_autograd(fw_compiler=visit, partition_fn=visit, **options)(module, inputs)
 
 
-@contextlib.contextmanager
-def leaving_no_trace(model: Any) -> Iterator[None]:
-    """Compilations inside neither meet the recompile limit, nor use it up, nor make later ones' shapes dynamic.
+_REPLACING_STATE = threading.RLock()
 
+
+@contextlib.contextmanager
+def leaving_no_trace(model: Any, keep_compiled: bool) -> Iterator[None]:
+    """Compilations inside neither meet the recompile limit nor make later ones' shapes dynamic.
+
+    Afterwards Dynamo forgets the functions that they met, so that its limit is not used up. It can only forget all
+    that it has of a function; with `keep_compiled` it keeps those that had been compiled before.
     The parts of `model` that were compiled in place are as if they were not.
     """
-    owner = getattr(model, "__self__", model)
-    parts = {part: part._compiled_call_impl for part in (owner.modules() if isinstance(owner, torch.nn.Module) else ())}
-    parts = {part: compiled for part, compiled in parts.items() if compiled}
-    kept = {id(code) for code in _traced_code() if eval_frame._debug_get_cache_entry_list(code)}
-
-    def forget() -> None:
-        with convert_frame.compile_lock:
-            for code in _traced_code():
-                if id(code) not in kept:
-                    eval_frame.reset_code(code)
-
-    forget()  # that a function was given up
-    state, pgo._CODE_STATE = pgo._CODE_STATE, None
-    try:
-        for part in parts:
-            part._compiled_call_impl = None
-        with torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
-            yield
-    finally:
-        pgo._CODE_STATE = state
-        for part, compiled in parts.items():
-            part._compiled_call_impl = compiled
-        forget()
+    with _REPLACING_STATE:
+        parts = {part: part._compiled_call_impl for part in modules_of(model) if part._compiled_call_impl}
+        known, met = convert_frame.input_codes, convert_frame.Tracker()
+        kept = {id(code) for code in _alive(known) if keep_compiled and eval_frame._debug_get_cache_entry_list(code)}
+        state, pgo._CODE_STATE, convert_frame.input_codes = pgo._CODE_STATE, None, met
+        try:
+            for part in parts:
+                part._compiled_call_impl = None
+            with torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
+                yield
+        finally:
+            pgo._CODE_STATE, convert_frame.input_codes = state, known
+            for part, compiled in parts.items():
+                part._compiled_call_impl = compiled
+            with convert_frame.compile_lock:
+                for code in _alive(met):
+                    known.add(code)
+                    if id(code) not in kept:
+                        eval_frame.reset_code(code)
 
 
 @contextlib.contextmanager
@@ -226,8 +234,8 @@ def without_caches() -> Iterator[None]:
         yield
 
 
-def _traced_code() -> list[Any]:
-    return [code for reference in convert_frame.input_codes.seen if (code := reference())]
+def _alive(tracker: Any) -> list[Any]:
+    return [code for reference in tracker.seen if (code := reference())]
 
 
 def run_frame_in_eager(reason: str) -> NoReturn:

@@ -1,11 +1,13 @@
 """`compare`, and the measurements that it shares with the benchmark."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from expecttest import assert_expected_inline
 
 import fuse_pass
-from fuse_pass import torch_internals
+from fuse_pass import rewinding, torch_internals
 from fuse_pass.comparing import Comparison, Result
 from fuse_pass.measuring import distance
 from fuse_pass.report import Report, SiteReport
@@ -21,7 +23,7 @@ def test_each_backend_has_its_own_arguments_and_eagers_random_state(capsys):
         comparison = fuse_pass.compare(fn, torch.ones(8), state=state)
     assert (state["count"], comparison.inductor.error, comparison.fuse_pass.error) == (0, 0, 0)
     assert (comparison.eager.glue_seconds, comparison.eager.peak_bytes) == (None, None)
-    assert "None of 0 sites was fused" in str(comparison)
+    assert "No site was found" in str(comparison)
     assert capsys.readouterr().err.count("fuse_pass.compare [") == 4
 
 
@@ -29,13 +31,14 @@ class Stateful(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.calls, self.steps = 0, torch.nn.Buffer(torch.zeros(()))
+        self.kept = {"sums": [torch.zeros(())]}
 
     def forward(self, x, cache, seen):
         self.calls += 1
         seen.append(x)
         cache["rows"][cache["at"]] = x
         cache["at"].add_(1)
-        return torch.rms_norm(x, (16,)) * self.calls * len(seen) + self.steps.add_(1)
+        return torch.rms_norm(x, (16,)) * self.calls * len(seen) + self.steps.add_(1) + self.kept["sums"][0].add_(1)
 
 
 def test_every_call_starts_from_the_same_state_also_in_a_compiled_model(monkeypatch):
@@ -47,6 +50,33 @@ def test_every_call_starts_from_the_same_state_also_in_a_compiled_model(monkeypa
             comparison = fuse_pass.compare(model, *args)
         assert (comparison.eager.error, comparison.inductor.error, comparison.fuse_pass.error) == (0, 0, 0)
         assert (model.calls, model.steps, comparison.report.found) == (0, 0, {"rms_norm": 1})
+
+
+def test_arguments_with_a_history_or_expanded_nans_are_copied():
+    derived = torch.ones(3, requires_grad=True) * 2
+    (holder, nans), snapshot = rewinding.copied((SimpleNamespace(x=derived), torch.tensor(torch.nan).expand(3)))
+    holder.x.detach().zero_()
+    snapshot.restore()
+    assert holder.x is not derived and holder.x.tolist() == [2, 2, 2] and nans.isnan().all()
+
+
+def test_a_lazy_model_is_refused():
+    with pytest.raises(ValueError, match="call it once"):
+        fuse_pass.compare(torch.nn.LazyLinear(4), torch.ones(4))
+
+
+def test_it_uses_up_neither_the_recompile_limit_nor_random_numbers(monkeypatch):
+    def fn(x):
+        return x + torch.rand(4)
+
+    monkeypatch.setattr(torch_internals, "compile_stock", lambda module, *_, **__: module.forward)
+    compiled = torch.compile(fn, backend="eager", fullgraph=True)
+    compiled(torch.ones(4))
+    state = torch.get_rng_state()
+    fuse_pass.compare(fn, torch.ones(4))
+    assert torch.equal(torch.get_rng_state(), state)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        assert compiled(torch.ones(4, dtype=torch.float64)).dtype == torch.float64
 
 
 def test_what_cannot_be_compared_is_said(monkeypatch):

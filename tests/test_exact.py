@@ -283,6 +283,11 @@ def test_a_call_that_tracing_would_change_keeps_its_graph_in_eager(device):
     assert "runs in eager, since tracing changes the bits of bilinear interpolation" in str(report)
 
 
+def test_singular_values_keep_their_graph_in_eager():
+    report = assert_exact(lambda x: torch.linalg.norm(x, 2) + torch.linalg.cond(x), [randn(16, 64, dtype=F32)], EXACT)
+    assert "runs in eager" in str(report)
+
+
 def test_after_a_fault_the_graph_runs_in_eager(monkeypatch):
     monkeypatch.setattr(editor.Editor, "replace", mock.Mock(side_effect=KeyError("planted")))
     with torch._inductor.config.patch(force_disable_caches=True), pytest.warns(FusePassWarning, match="left to eager"):

@@ -148,6 +148,14 @@ def test_explain_does_not_use_up_the_recompile_limit():
     assert (report.found, report.graph_breaks) == ({"rms_norm": 1}, [])
 
 
+def test_explain_makes_no_compiled_function_compile_again():
+    compiled = torch.compile(broken, backend="eager")
+    compiled(x := torch.ones(4, 8))
+    fuse_pass.explain(torch.sin, x), fuse_pass.explain(broken, x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(compiled(x), broken(x))
+
+
 def test_layers_with_no_line_go_by_their_names():
     model = torch.nn.Sequential(*(torch.nn.GroupNorm(2, 8) for _ in range(2)))
     assert [site.source for site in fuse_pass.explain(model, torch.ones(1, 8, 4)).sites] == ["model.0:0", "model.1:0"]

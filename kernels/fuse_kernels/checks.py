@@ -50,6 +50,7 @@ def eps(given: Any) -> None:
 
 
 def is_expanded(given: Tensor) -> bool:
+    """The part of `sizes.may_overlap` that Dynamo can trace."""
     return any(stride == 0 and size > 1 for size, stride in zip(given.shape, given.stride(), strict=True))
 
 

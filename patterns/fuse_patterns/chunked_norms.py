@@ -10,19 +10,19 @@ from .nodes import arguments, aten, is_identity, readers, same_values, source, v
 from .norms import Norm, operator_norm
 from .placements import FRAMES
 
-SPLITS = {aten.split.Tensor, aten.split_with_sizes.default}
+INTO_CHUNKS = {aten.split.Tensor, aten.split_with_sizes.default}
 
 
 def _origin(chunk: Node) -> tuple[Node, int] | None:
     """The tensor of which `chunk` is a run of frames, and the first of those frames."""
     chunk = same_values(chunk)
     cut = source(chunk) if chunk.target is operator.getitem else chunk
-    if cut.target not in (*SPLITS, aten.slice.Tensor):
+    if cut.target not in (*INTO_CHUNKS, aten.slice.Tensor):
         return None
     given, whole = arguments(cut), source(cut)
     if given["dim"] % value(whole).ndim != FRAMES or not isinstance(frames := value(whole).shape[FRAMES], int):
         return None
-    if cut.target in SPLITS:
+    if cut.target in INTO_CHUNKS:
         first = sum(piece.shape[FRAMES] for piece in value(cut)[: chunk.args[1]])
     elif given["step"] == 1 and not isinstance(given["start"], Node):
         first = slice(given["start"], None).indices(frames)[0]

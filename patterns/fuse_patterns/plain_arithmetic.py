@@ -11,7 +11,7 @@ from fuse_kernels.rows.values import COMPARISONS
 
 from .nodes import arguments, aten, is_number, is_tensor, is_view, prims, value
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+IEEE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 DIGITS = {torch.float16: 11, torch.bfloat16: 8}
 MOVING = {
     *(aten.clone, aten.cat, aten.repeat, aten.copy, aten.copy_, aten.lift_fresh_copy, aten.flip, prims.rev),
@@ -56,7 +56,7 @@ def is_power_of_two(number: Any) -> bool:
 
 
 def _is_float(node: Any) -> bool:
-    return is_tensor(node) and value(node).dtype in FLOATS
+    return is_tensor(node) and value(node).dtype in IEEE_FLOATS
 
 
 def _fits(operand: Any, dtype: torch.dtype) -> bool:
