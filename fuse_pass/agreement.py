@@ -11,6 +11,11 @@ FAR_BYTES = 0.001  # and by more: the scale of a token whose largest value was r
 NEAR_A_QUANTISER = 2**-6  # two steps of bf16
 
 
+def equal(got: Tensor, want: Tensor) -> Tensor:
+    """For each element. A NaN equals a NaN."""
+    return (got == want) | ((got != got) & (want != want))
+
+
 def other_bits(got: Tensor, want: Tensor) -> str | None:
     """One NaN is as good as another."""
     differing = got.view(BITS[want.itemsize]) != want.view(BITS[want.itemsize])

@@ -1,6 +1,7 @@
 """What the backend needs to know of Dynamo's graph before it compiles it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -8,6 +9,18 @@ from torch.fx import GraphModule, Node
 from fuse_kernels import hardware
 
 from . import torch_internals as internals
+
+
+def calls(module: GraphModule) -> Iterator[tuple[Node, str]]:
+    """Each with its name, those of subgraphs included."""
+    for node in (node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes):
+        if node.op in ("call_function", "call_method"):
+            yield node, str(getattr(node.target, "__name__", node.target))
+
+
+def argument(call: Node, place: int, name: str) -> Any:
+    """None if it is left out."""
+    return call.args[place] if len(call.args) > place else call.kwargs.get(name)
 
 
 def _tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:

@@ -1,13 +1,12 @@
 """Graphs whose bits only eager itself has, so that exact mode does not compile them."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
 from fuse_patterns.nodes import arguments, aten
+
+from .captured import argument, calls
 
 # Tracing replaces these with other algorithms before any backend has a say.
 RETRACED = {
@@ -21,29 +20,19 @@ class EagerOnly(BaseException):
     """Carries a reason out of Inductor, past the handlers that count an Exception as a failed compilation."""
 
 
-def _calls(module: GraphModule) -> Iterator[tuple[Node, str]]:
-    for node in (node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes):
-        if node.op in ("call_function", "call_method"):
-            yield node, str(getattr(node.target, "__name__", node.target))
-
-
 def retraced(module: GraphModule) -> str | None:
     """A call in Dynamo's graph that AOTAutograd would change."""
-    for node, name in _calls(module):
+    for node, name in calls(module):
         if name in RETRACED or name.startswith(tuple(f"upsample_{mode}" for mode in RESAMPLED)):
             return name
-        if node.target in (F.interpolate, F.upsample) and _argument(node, 3, "mode") in RESAMPLED:
-            return f"{_argument(node, 3, 'mode')} interpolation"
+        if node.target in (F.interpolate, F.upsample) and argument(node, 3, "mode") in RESAMPLED:
+            return f"{argument(node, 3, 'mode')} interpolation"
     return None
-
-
-def _argument(node: Node, place: int, name: str) -> Any:
-    return node.args[place] if len(node.args) > place else node.kwargs.get(name)
 
 
 def split_by_dynamo(module: GraphModule) -> bool:
     """Whether Dynamo may have made a product and a sum of one call, as of an `add_` with a factor of its own."""
-    for node, name in _calls(module):
+    for node, name in calls(module):
         trace = node.meta.get("stack_trace") or ""
         sums = [user for user in node.users if user.target in ("add_", torch.add)]
         in_one_call = node.target is torch.mul and any((user.meta.get("stack_trace") or "") == trace for user in sums)

@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
-from fuse_kernels.sizes import dimension_order, is_dense, same
+from fuse_kernels.sizes import dimension_order, is_dense, starts_at_a_vector
 from fuse_patterns.nodes import aten, is_cast, is_tensor, is_view, memory_of, source, value
 from fuse_patterns.plain_arithmetic import MOVING, is_plain
 
+from . import captured
 from . import torch_internals as internals
 
-VECTOR = 16  # bytes
+DROPOUTS: dict[Any, str] = {F.dropout: "training", torch.dropout: "train"}  # with the name of the switch
 OTHER_STRIDES = "gives other strides than PyTorch traces it with, so a sum over its result may differ in the last bit"
 SETTINGS = {
     "emulate_precision_casts": True,  # which also forbids FMAs
@@ -44,13 +45,13 @@ DECOMPOSED = {
 
 def skip_idle_dropouts(module: GraphModule) -> None:
     """In Dynamo's graph. Eager returns the tensor itself, and tracing a copy, which may have other strides."""
-    for part in (part for part in module.modules() if isinstance(part, GraphModule)):
-        for node in [node for node in part.graph.nodes if node.target in (F.dropout, torch.dropout) and node.args]:
-            given = dict(zip(("p", "train"), node.args[1:], strict=False)) | node.kwargs
-            if given.get("p") == 0 or given.get("train", given.get("training")) is False:
-                node.replace_all_uses_with(node.args[0])
-                part.graph.erase_node(node)
-                part.recompile()
+    for node, _ in list(captured.calls(module)):
+        if node.target not in DROPOUTS or not node.args:
+            continue
+        if captured.argument(node, 1, "p") == 0 or captured.argument(node, 2, DROPOUTS[node.target]) is False:
+            node.replace_all_uses_with(source(node))
+            node.graph.erase_node(node)
+            node.graph.owning_module.recompile()
 
 
 def keep_addresses(graph: Graph) -> None:
@@ -62,7 +63,7 @@ def keep_addresses(graph: Graph) -> None:
 
 def _starts_between_vectors(node: Node) -> bool:
     """ATen then sums in another order."""
-    return is_tensor(node) and not same(value(node).storage_offset() * value(node).itemsize % VECTOR, 0)
+    return is_tensor(node) and not starts_at_a_vector(value(node))
 
 
 def hand_to_eager(graph: Graph) -> None:

@@ -112,7 +112,7 @@ def distance(got: list[Tensor], want: list[Tensor]) -> Row:
     """The worst output's relative error and share of elements equal to eager's, and whether all have eager's bits."""
     errors, shares = [torch.zeros((), device="cpu")], [1.0]
     for a, b in ((a.float(), b.float()) for a, b in zip(got, want, strict=True) if b.numel()):
-        equal = (a == b) | (a.isnan() & b.isnan())
+        equal = agreement.equal(a, b)
         errors.append(((a - b).masked_fill(equal, 0).norm() / b.nan_to_num(0, 0, 0).norm().clamp(min=1e-30)).cpu())
         shares.append(equal.sum().item() / b.numel())
     same_bits = all(a.dtype == b.dtype and not agreement.other_bits(a, b) for a, b in zip(got, want, strict=True))

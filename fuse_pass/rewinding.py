@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import agreement
 from . import torch_internals as internals
 
 
@@ -31,17 +32,13 @@ class Snapshot:
                 holder.clear()
                 holder.update(items)
         for tensor, kept in self.tensors:
-            if tensor.shape == kept.shape and not _equal(tensor, kept):
+            if tensor.shape == kept.shape and not agreement.equal(tensor, kept).all():
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                     tensor.copy_(kept)
 
 
 def _identities(holder: Any) -> list[int]:
     return list(map(id, [*holder, *holder.values()] if isinstance(holder, dict) else holder))
-
-
-def _equal(a: Tensor, b: Tensor) -> bool:
-    return bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def of_model(model: Any) -> Snapshot:

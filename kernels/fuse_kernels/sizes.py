@@ -79,6 +79,11 @@ def is_dense(tensor: torch.Tensor, order: Sequence[int]) -> bool:
     return has_strides(tensor, dense_strides(tensor.shape, order))
 
 
+def starts_at_a_vector(tensor: torch.Tensor) -> bool:
+    """Of 16 bytes, within its storage."""
+    return same(tensor.storage_offset() % (16 // tensor.itemsize), 0)
+
+
 def may_overlap(tensor: torch.Tensor) -> bool:
     """Whether two elements may share memory, as in an expanded or an unfolded tensor. By the hints."""
     reach = 0

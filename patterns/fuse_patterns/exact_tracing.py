@@ -9,7 +9,7 @@ from torch.fx import Node
 from fuse_kernels import hardware
 from fuse_kernels.rows import orders
 from fuse_kernels.rows.values import EXACT_FUNCTIONS, Index, Value, number
-from fuse_kernels.sizes import Size, dimension_order, is_dense, plain, same, surely
+from fuse_kernels.sizes import Size, dimension_order, is_dense, plain, same, starts_at_a_vector, surely
 
 from .following import COMPLEX, MAXIMA, SUMS, reduced_axes
 from .indices import Lost
@@ -116,7 +116,7 @@ def _moves(node: Node) -> bool:
 
 
 def _order_of_sum(x: torch.Tensor, axis: int, width: Size, rows: Size) -> str:
-    aligned = same(x.storage_offset() % (16 // x.itemsize), 0) and is_dense(x, dimension_order(x))
+    aligned = starts_at_a_vector(x) and is_dense(x, dimension_order(x))
     if not (isinstance(width, int) and width > 1 and aligned and same(x.stride(axis), 1)):
         raise _unknown("a sum of a symbolic width, or one that does not lie along memory")
     counts = [2**power for power in range(orders.ENOUGH_ROWS.bit_length()) if not surely(rows >= 2 ** (power + 1))]

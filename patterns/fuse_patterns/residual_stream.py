@@ -28,6 +28,7 @@ class Core:
     first: Node  # its input or, if it is pointwise, its first node
     result: Node
     nodes: frozenset[Node]
+    scales: frozenset[Node] = frozenset()  # the products that modulate a LayerNorm
 
 
 def core_at(node: Node) -> Core | None:
@@ -35,8 +36,8 @@ def core_at(node: Node) -> Core | None:
     if norm := row_norm(node):
         if norm.centre == X:
             return Core(RMS_NORM, "RMSNorm", norm.input, norm.result, frozenset(norm.nodes))
-        if is_residual_sum(computed(norm.input)) or _scales(norm):
-            return Core(GATED_RESIDUAL, LAYER_NORM, norm.input, norm.result, frozenset(norm.nodes))
+        if (scales := _scales(norm)) or is_residual_sum(computed(norm.input)):
+            return Core(GATED_RESIDUAL, LAYER_NORM, norm.input, norm.result, frozenset(norm.nodes), scales)
     elif is_gated_sum(node):
         return Core(GATED_RESIDUAL, GATED_ADD, node, node, frozenset({node}))
     elif result := swiglu_result(node):
@@ -45,15 +46,14 @@ def core_at(node: Node) -> Core | None:
     return None
 
 
-def _scales(norm: Norm) -> list[Node]:
-    """The products that modulate its result."""
+def _scales(norm: Norm) -> frozenset[Node]:
     node = norm.result
     while len(users(node)) == 1 and (is_cast(users(node)[0]) or is_identity(users(node)[0])):
         node = users(node)[0]
     scales = [
         user for user in users(node) if function_of(arithmetic(user)) == "mul" or user.target is aten.addcmul.default
     ]
-    return [user for user in scales if len(data_inputs(user)) > 1]
+    return frozenset(user for user in scales if len(data_inputs(user)) > 1)
 
 
 def site_at(node: Node, claimed: Collection[Node]) -> RowSite | None:
@@ -113,9 +113,8 @@ def _described(site: RowSite, cores: Mapping[Node, Core]) -> RowSite:
     anchors = [(core.family, node) for node, core in cores.items() if not (gated and core.step == LAYER_NORM)]
     inner = {node for core in cores.values() for node in core.nodes}
     sums = [node for node in site.nodes - inner if node < max(inner) and is_residual_sum(node)]
-    norms = [row_norm(node) for node, core in cores.items() if core.step == LAYER_NORM]
     steps = ["add"] * bool(sums) + [core.step for core in cores.values()]
-    steps += ["modulation"] * any(scale in site.nodes for norm in filter(None, norms) for scale in _scales(norm))
+    steps += ["modulation"] * any(core.scales & site.nodes for core in cores.values())
     steps += site.activations * all(core.family != SWIGLU for core in cores.values())
     steps += ["cache write"] * bool(site.writes)
     return replace(site, anchors=tuple(anchors), steps=tuple(dict.fromkeys(steps)))
