@@ -11,7 +11,7 @@ from . import faults
 from . import torch_internals as internals
 from .backend import analyse
 from .options import Options
-from .recording import EagerFrames, break_after
+from .recording import Gaps, break_after
 from .report import Report, joined
 
 _REACHED: contextvars.ContextVar[dict[int, Report]] = contextvars.ContextVar("fuse_pass_explained")
@@ -32,13 +32,15 @@ def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What `fused_backend` would do with `fn(*args, **kwargs)`. The call runs once, in eager; no code is generated."""
     reached: dict[int, Report] = {}
-    frames = EagerFrames(Report())
+    gaps = Gaps(Report())
     token = _REACHED.set(reached)
     try:
         with internals.leaving_no_trace(fn, keep_compiled=True):
             torch.compile(fn, backend=_backend)(*args, **kwargs)
     finally:
         _REACHED.reset(token)
-    frames.collect()
-    reached.setdefault(next(iter(reached), 0), Report())._extend(frames.report)  # Dynamo gives a function up only once
+    gaps.collect()
+    first = reached.setdefault(next(iter(reached), 0), Report())  # it keeps what Dynamo will not meet again
+    first._extend(gaps.report)
+    first._extend(gaps.other_breaks(joined(reached.values())))
     return joined(reached.values())

@@ -12,13 +12,13 @@ import torch
 from torch.fx import GraphModule
 
 from .backend import FusedBackend, fused_backend
-from .recording import EagerFrames, record
+from .recording import Gaps, record
 from .report import Report, joined
 
 _REPORTS: list[Report] = []  # one a graph, from every thread
-_GIVEN_UP = EagerFrames(Report())
+_GAPS = Gaps(Report())
 os.register_at_fork(after_in_child=_REPORTS.clear)
-os.register_at_fork(after_in_child=_GIVEN_UP.report.graph_breaks.clear)
+os.register_at_fork(after_in_child=_GAPS.clear)
 
 
 def run(arguments: Sequence[str], options: Mapping[str, Any]) -> NoReturn:
@@ -44,7 +44,7 @@ class _Recorded:
     def __call__(
         self, module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> Callable[..., Any]:
-        _GIVEN_UP.collect()
+        _GAPS.collect()
         with record() as report:
             compiled = self.backend(module, inputs, options={**(options or {}), **self.overrides}, **kwargs)
         _REPORTS.append(report)
@@ -67,8 +67,10 @@ def redirected(kwargs: dict[str, Any], options: Mapping[str, Any]) -> dict[str, 
 
 def summary() -> str | None:
     """Of this process, if it compiled anything."""
-    _GIVEN_UP.collect()
-    if not (_REPORTS or _GIVEN_UP.report.graph_breaks):
+    _GAPS.collect()
+    report = joined([*_REPORTS, _GAPS.report])
+    report._extend(_GAPS.other_breaks(report))
+    if not (_REPORTS or report.graph_breaks):
         return None
     graphs = f"{len(_REPORTS)} graph{'s' * (len(_REPORTS) != 1)}"
-    return f"fuse-pass: {graphs} compiled in process {os.getpid()}\n{joined([*_REPORTS, _GIVEN_UP.report])}"
+    return f"fuse-pass: {graphs} compiled in process {os.getpid()}\n{report}"

@@ -25,7 +25,7 @@ try:  # stock Inductor needs none of these
     from torch._dispatch.python import enable_python_dispatcher
     from torch._dynamo import convert_frame, pgo
     from torch._dynamo.backends.common import aot_autograd
-    from torch._dynamo.utils import get_compilation_metrics
+    from torch._dynamo.utils import get_compilation_metrics, graph_break_reasons
     from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2 as functionalised  # noqa: F401
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
     from torch._inductor import ir, lowering
@@ -245,7 +245,10 @@ def run_frame_in_eager(reason: str) -> NoReturn:
 
 def break_after(module: GraphModule) -> list[tuple[str, str]]:
     """The line and the cause of the graph break that ended Dynamo's graph, if one did."""
-    end: Any = getattr(module, "compile_subgraph_reason", None)
+    return _break_at(getattr(module, "compile_subgraph_reason", None))
+
+
+def _break_at(end: Any) -> list[tuple[str, str]]:
     frames = end.user_stack[-1:] if end and end.graph_break else []
     return [(f"{frame.filename}:{frame.lineno}", _cause(end.reason)) for frame in frames]
 
@@ -255,13 +258,21 @@ def _cause(reason: str) -> str:
 
 
 class CompilationLog:
-    """A reader of Dynamo's list of its last compilations, which all threads share."""
+    """A reader of Dynamo's lists of its last compilations and of its graph breaks, which all threads share."""
 
     def __init__(self) -> None:
-        self.seen = self._entries()
+        self.seen, self.breaks = self._entries(), self._breaks()
 
     def _entries(self) -> dict[int, Any]:
         return {} if _missing else {id(entry): entry for entry in get_compilation_metrics()}
+
+    def _breaks(self) -> dict[int, Any]:
+        return {} if _missing else {id(end): end for end in graph_break_reasons}
+
+    def new_breaks(self) -> list[tuple[str, str]]:
+        """The line and the cause of each graph break since the last call, once for each function that met it."""
+        old, self.breaks = self.breaks, self._breaks()
+        return [found for key, end in self.breaks.items() if key not in old for found in _break_at(end)]
 
     def new_failures(self) -> list[tuple[str, str]]:
         """The line and the cause for each function that Dynamo has given up since the last call."""

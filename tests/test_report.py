@@ -140,6 +140,26 @@ def test_a_function_with_no_graph_at_all_is_named_each_time():
     assert [len(fuse_pass.explain(given_up, torch.ones(4, 8)).graph_breaks) for _ in range(2)] == [1, 1]
 
 
+def printing(x):
+    print(end="")
+    return rms(x)
+
+
+@pytest.mark.parametrize("before", [lambda x: x, torch.sin], ids=["ends no graph", "ends a graph"])
+@pytest.mark.parametrize("compiled_earlier", [False, True])
+def test_a_break_that_two_functions_meet_is_named_once(before, compiled_earlier):
+    def fn(x):
+        return F.silu(printing(before(x)))
+
+    with fuse_pass.record() as recorded:
+        torch.compile(fn, backend="fuse_pass")(x := torch.ones(4, 8))
+    if not compiled_earlier:
+        torch.compiler.reset()
+    for report in (recorded, fuse_pass.explain(fn, x), fuse_pass.explain(fn, x)):
+        (entry,) = report.graph_breaks
+        assert (entry.source, entry.eager) == (f"{__file__}:{printing.__code__.co_firstlineno + 1}", False)
+
+
 def test_explain_does_not_use_up_the_recompile_limit():
     with torch._dynamo.config.patch(recompile_limit=1):
         fuse_pass.explain(rms, torch.ones(4, 8))

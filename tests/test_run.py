@@ -233,6 +233,12 @@ def test_a_script_whose_only_function_runs_in_eager_is_told_so(command, tmp_path
     assert re.search(r"(?s)0 graphs compiled.*main.py:5 +1 +runs in eager", command("main.py")[2])
 
 
+def test_a_break_before_the_first_operation_is_reported(command, tmp_path):
+    source = "import torch\n@torch.compile\ndef fn(x):\n print(end='')\n return x\nfn(torch.ones(2))"
+    (tmp_path / "main.py").write_text(source)
+    assert re.search(r"main.py:4 +1 +graph break", command("main.py")[2])
+
+
 WORKER = """
 import multiprocessing, torch
 
