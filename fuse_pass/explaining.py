@@ -32,15 +32,13 @@ def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What `fused_backend` would do with `fn(*args, **kwargs)`. The call runs once, in eager; no code is generated."""
     reached: dict[int, Report] = {}
-    gaps = Gaps(Report())
+    gaps = Gaps()
     token = _REACHED.set(reached)
     try:
         with internals.leaving_no_trace(fn, keep_compiled=True):
             torch.compile(fn, backend=_backend)(*args, **kwargs)
     finally:
         _REACHED.reset(token)
-    gaps.collect()
     first = reached.setdefault(next(iter(reached), 0), Report())  # it keeps what Dynamo will not meet again
-    first._extend(gaps.report)
-    first._extend(gaps.other_breaks(joined(reached.values())))
+    first._extend(gaps.finish(reached.values()))
     return joined(reached.values())

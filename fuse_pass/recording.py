@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch.fx import GraphModule
 
@@ -18,21 +18,23 @@ def break_after(module: GraphModule) -> Report:
 class Gaps:
     """What no backend is told of. Dynamo keeps only its last few compilations, so `collect` is called often."""
 
-    def __init__(self, report: Report) -> None:
-        self.report, self.log = report, internals.CompilationLog()
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.report, self.log = Report(), internals.CompilationLog()
         self.causes: dict[str, str] = {}  # of all graph breaks, by line
 
     def collect(self) -> None:
         self.report.graph_breaks += [GraphBreak(*found, eager=True) for found in self.log.new_failures()]
         self.causes.update(self.log.new_breaks())
 
-    def other_breaks(self, listed: Report) -> Report:
-        """Those that ended no graph, as before a function's first operation."""
-        known = {each.source for each in listed.graph_breaks}
-        return Report(graph_breaks=[GraphBreak(*at, eager=False) for at in self.causes.items() if at[0] not in known])
-
-    def clear(self) -> None:
-        self.report, self.log, self.causes = Report(), internals.CompilationLog(), {}
+    def finish(self, others: Iterable[Report] = ()) -> Report:
+        """The report, with the breaks that neither it nor `others` list: those that ended no graph."""
+        self.collect()
+        known = {each.source for part in (self.report, *others) for each in part.graph_breaks}
+        self.report.graph_breaks += [GraphBreak(*at, eager=False) for at in self.causes.items() if at[0] not in known]
+        return self.report
 
 
 _OPEN: contextvars.ContextVar[tuple[Gaps, ...]] = contextvars.ContextVar("fuse_pass_reports", default=())
@@ -41,14 +43,13 @@ _OPEN: contextvars.ContextVar[tuple[Gaps, ...]] = contextvars.ContextVar("fuse_p
 @contextlib.contextmanager
 def record() -> Iterator[Report]:
     """Collect what this thread's compilations do inside the block, those served from Inductor's caches included."""
-    gaps = Gaps(Report())
+    gaps = Gaps()
     token = _OPEN.set((*_OPEN.get(), gaps))
     try:
         yield gaps.report
     finally:
         _OPEN.reset(token)
-        gaps.collect()
-        gaps.report._extend(gaps.other_breaks(gaps.report))
+        gaps.finish()
 
 
 def recording() -> bool:

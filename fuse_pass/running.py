@@ -16,7 +16,7 @@ from .recording import Gaps, record
 from .report import Report, joined
 
 _REPORTS: list[Report] = []  # one a graph, from every thread
-_GAPS = Gaps(Report())
+_GAPS = Gaps()
 os.register_at_fork(after_in_child=_REPORTS.clear)
 os.register_at_fork(after_in_child=_GAPS.clear)
 
@@ -67,9 +67,7 @@ def redirected(kwargs: dict[str, Any], options: Mapping[str, Any]) -> dict[str, 
 
 def summary() -> str | None:
     """Of this process, if it compiled anything."""
-    _GAPS.collect()
-    report = joined([*_REPORTS, _GAPS.report])
-    report._extend(_GAPS.other_breaks(report))
+    report = joined([*_REPORTS, _GAPS.finish(_REPORTS)])
     if not (_REPORTS or report.graph_breaks):
         return None
     graphs = f"{len(_REPORTS)} graph{'s' * (len(_REPORTS) != 1)}"
