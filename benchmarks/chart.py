@@ -1,27 +1,20 @@
-"""Draw the README's chart from the table of models in docs/benchmarks.md.
+"""Draw the README's chart from docs/results.json.
 
 python -m benchmarks.chart
 """
 
-import re
-from pathlib import Path
-
+from benchmarks import results
+from benchmarks.models import MODELS
 from benchmarks.targets import NOISE
 
-DOCS = Path(__file__).parents[1] / "docs"
-CHART = DOCS / "speedup.svg"
+CHART = results.DOCS / "speedup.svg"
 GAIN, TIE, CLOCK = "#2f6fb3", "#a9b1ba", "#1b1f24"
 
 
 def speedups() -> dict[str, tuple[float, float]]:
     """In GPU time and on the clock, from the least to the most."""
-    section = (DOCS / "benchmarks.md").read_text().split("\n## Models\n")[1].split("\n## ")[0]
-    rows = [
-        (line.split("`")[1], re.findall(r"([\d.]+)\N{MULTIPLICATION SIGN}", line))
-        for line in section.splitlines()
-        if line[:3] == "| `"
-    ]
-    found = {name: (float(ratios[0]), float(ratios[-1])) for name, ratios in rows if ratios}
+    models = {name: rows for name, rows in results.load().items() if name in MODELS}
+    found = {name: (results.speedup(rows, "gpu_us"), results.speedup(rows, "us")) for name, rows in models.items()}
     return dict(sorted(found.items(), key=lambda item: item[1]))
 
 

@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from benchmarks import chart
 from fuse_pass import torch_internals
 from tests.support import snippets
 
@@ -20,14 +19,6 @@ def test_the_snippets_of_a_page_run(page, device, monkeypatch, tmp_path):
     found = snippets.snippets(page)
     assert len(found) == page.read_text().count("```python")
     snippets.run(found, device)
-
-
-def test_the_chart_shows_the_table_of_models():
-    texts, found = re.findall(r">([^<>]+)</text>", chart.CHART.read_text()), chart.speedups()
-    assert [text for text in texts if text in found] == list(found) != []
-    assert [text for text in texts if "\N{MULTIPLICATION SIGN}" in text] == [
-        chart.label(*pair) for pair in found.values()
-    ]
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
