@@ -61,6 +61,7 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
 
 @functools.cache
 def register() -> None:
+    internals.tell_workers_of_static_launch()
     internals.register_lowering(restride, internals.with_order)
     for kind in OPS.values():
         internals.register_lowering(kind.overload, functools.partial(_lower, kind))

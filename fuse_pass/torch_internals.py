@@ -28,7 +28,7 @@ try:  # stock Inductor needs none of these
     from torch._dynamo.utils import get_compilation_metrics, graph_break_reasons
     from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2 as functionalised  # noqa: F401
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
-    from torch._inductor import ir, lowering
+    from torch._inductor import async_compile, ir, lowering
     from torch._inductor.custom_graph_pass import CustomGraphPass
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.graph import GraphLowering
@@ -43,6 +43,7 @@ except ImportError as error:
 aten = torch.ops.aten
 tree_leaves = pytree.tree_leaves
 Step = Callable[[Graph], None]
+STATIC_LAUNCH = "static_launch_user_defined_triton_kernels"  # costs the host less than Triton's own launcher
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -167,7 +168,7 @@ def compile_with_pass(
     module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], steps: Steps, key: str | None
 ) -> Any:
     """The steps run unless a cache has `key`."""
-    patches = {"static_launch_user_defined_triton_kernels": True} | settings
+    patches = {STATIC_LAUNCH: True} | settings
     first = [steps.run] + [decompose_kept_whole] * (not steps.decomposed)  # as the user's pass expects the graph
     hooks = {"joint_custom_pre_pass": (first, ()), "post_grad_custom_post_pass": (steps.finish, steps.last)}
     for hook, (before, after) in hooks.items():
@@ -391,6 +392,20 @@ def register_lowering(overload: Any, lower: Callable[..., Any]) -> None:
 
     lowering.register_lowering(overload, type_promotion_kind=None)(dispatch)
     lowering.add_layout_constraint(overload, None)  # type: ignore[arg-type]  # the ops take any strides
+
+
+def tell_workers_of_static_launch() -> None:
+    """The process that builds a kernel reads this option, and torch 2.11 does not send it to its compile workers."""
+    if STATIC_LAUNCH in async_compile.AsyncCompile.triton.__code__.co_names:
+        return
+    submit, build = async_compile.SubprocPool.submit, async_compile._worker_compile_triton
+
+    def with_option(pool: Any, job: Any, *args: Any, **kwargs: Any) -> Any:
+        if job is build and len(args) == 3 and getattr(config, STATIC_LAUNCH):  # the kernel, environment and options
+            args = (*args[:2], args[2] | {STATIC_LAUNCH: True})
+        return submit(pool, job, *args, **kwargs)
+
+    async_compile.SubprocPool.submit = with_option  # type: ignore[method-assign, assignment]
 
 
 def has_lowering(overload: Any) -> bool:
