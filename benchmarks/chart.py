@@ -11,34 +11,39 @@ CHART = results.DOCS / "speedup.svg"
 GAIN, TIE, CLOCK = "#2f6fb3", "#a9b1ba", "#1b1f24"
 
 
-def speedups() -> dict[str, tuple[float, float]]:
-    """In GPU time and on the clock, from the least to the most."""
-    models = {name: rows for name, rows in results.load().items() if name in MODELS}
-    found = {name: (results.speedup(rows, "gpu_us"), results.speedup(rows, "us")) for name, rows in models.items()}
-    return dict(sorted(found.items(), key=lambda item: item[1]))
+def models(found: results.Results) -> results.Results:
+    """From the least gain in GPU time to the most."""
+    names = sorted(MODELS.keys() & found.keys(), key=lambda name: results.speedup(found[name], "gpu_us"))
+    return {name: found[name] for name in names}
 
 
-def label(gpu: float, clock: float) -> str:
-    return f"{gpu:.2f}\N{MULTIPLICATION SIGN}" + (
-        ", a tie" if gpu <= 1 + NOISE else ", a tie on the clock" if clock <= 1 + NOISE else ""
-    )
+def label(rows: results.Rows) -> str:
+    gpu, clock, ours = results.speedup(rows, "gpu_us"), results.speedup(rows, "us"), rows[results.OURS]
+    remarks = {
+        ": slower": min(gpu, clock) < 1 - NOISE,
+        ": bound by the host": ours["us"] > 1.5 * ours["gpu_us"],
+        ": a tie": gpu <= 1 + NOISE,
+        ": a tie on the clock": clock <= 1 + NOISE,
+    }
+    figures = f"{gpu:.2f}\N{MULTIPLICATION SIGN}, clock {clock:.2f}\N{MULTIPLICATION SIGN}"
+    return figures + next((remark for remark, holds in remarks.items() if holds), "")
 
 
-def main() -> None:
+def draw(everything: results.Results) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif", "font.size": 9})
-    found = speedups()
-    gpu, clock = zip(*found.values(), strict=True)
+    found, (setup,) = models(everything), results.setups(everything)
+    gpu, clock = ([results.speedup(rows, key) for rows in found.values()] for key in ("gpu_us", "us"))
     figure, axes = pyplot.subplots(figsize=(7.5, 0.22 * len(found) + 0.9), layout="constrained")
     colours = [GAIN if ratio > 1 + NOISE else TIE for ratio in gpu]
     axes.barh(list(found), [ratio - 1 for ratio in gpu], 0.7, left=1, color=colours)
     axes.barh(0, 0, left=1, color=GAIN, label="GPU time")
     axes.plot(clock, list(found), "o", markersize=3.5, color=CLOCK, label="on the clock")
-    for place, pair in enumerate(found.values()):
-        axes.text(max(pair) + 0.015, place, label(*pair), va="center")
-    axes.set(xlim=(min(1, *gpu, *clock) - 0.01, max(gpu) + 0.12), ylim=(-0.7, len(found) - 0.3))
-    axes.set_title("Whole-model speed-up over stock Inductor (H200, torch 2.11)", loc="left")
+    for place, rows in enumerate(found.values()):
+        axes.text(max(1, gpu[place], clock[place]) + 0.015, place, label(rows), va="center")
+    axes.set(xlim=(min(1, *gpu, *clock) - 0.01, max(gpu) + 0.33), ylim=(-0.7, len(found) - 0.3))
+    axes.set_title(f"Whole-model speed-up over stock Inductor ({setup})", loc="left")
     axes.axvline(1, color=CLOCK, linewidth=0.8)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(axis="y", length=0)
@@ -47,4 +52,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    draw(results.load())

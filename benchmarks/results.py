@@ -20,6 +20,11 @@ def speedup(rows: Rows, key: str) -> float:
     return rows[STOCK][key] / rows[OURS][key]
 
 
+def setups(results: Results) -> set[str]:
+    """Each card and release of torch that they were taken with."""
+    return {f"{rows['eager']['card']}, torch {rows['eager']['torch'].partition('+')[0]}" for rows in results.values()}
+
+
 def shortened(row: Row) -> Row:
     """Without the list of kernels, and the first call's time, which depends on what else was compiling."""
     kept = {key: value for key, value in row.items() if key not in ("kernels", "first_call_s")}

@@ -15,7 +15,7 @@ from benchmarks.subgraphs import SUBGRAPHS
 
 CHANNELS_LAST = "inductor@channels_last"
 LAYOUT_ALONE = "fuse_pass:fused_backend@layout"  # no rival: it tells the layout's share of our gain
-VAES = ("sdxl_vae", "sdxl_vae_dynamic", "wan_vae", "wan_vae_stream", "hunyuan_vae")
+VAES = ("sdxl_vae", "sdxl_vae_dynamic", "wan_vae", "wan_vae_stream", "hunyuan_vae", "wan_vae_decode")
 VIDEO_VAES = VAES[2:]
 
 

@@ -43,6 +43,8 @@ def costs(_: str, rows: Rows) -> list[str]:
 
 def shares(_: str, rows: Rows) -> list[str]:
     gpu = {backend: row["gpu_us"] for backend, row in rows.items()}
+    if CHANNELS_LAST not in gpu:
+        return [millis(gpu[STOCK]), "not measured", "not measured", millis(gpu[OURS]), "", ""]
     layout = (gpu[STOCK] - gpu.get(LAYOUT_ALONE, gpu[STOCK])) / (gpu[STOCK] - gpu[OURS])
     cells = [millis(gpu[backend]) if backend in gpu else "" for backend in (STOCK, CHANNELS_LAST, LAYOUT_ALONE, OURS)]
     return [*cells, f"{layout:.0%}", f"{1 - layout:.0%}"]

@@ -53,7 +53,8 @@ def timed(call: Call, cuda_graph: bool, flush: Tensor | None, before: Call = lam
     def on_the_gpu() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         before()
-        flush.amax()  # type: ignore[union-attr]
+        for _ in range(4 if cuda_graph else 1):  # a replay is so short that the host must get well ahead
+            flush.amax()  # type: ignore[union-attr]
         start.record()
         call()
         end.record()
@@ -63,9 +64,9 @@ def timed(call: Call, cuda_graph: bool, flush: Tensor | None, before: Call = lam
     return on_the_host if flush is None else on_the_gpu
 
 
-def medians(samplers: Mapping[str, Sampler]) -> dict[str, float]:
+def medians(samplers: Mapping[str, Sampler], samples: int = SAMPLES) -> dict[str, float]:
     """They take turns in a changing order, so that neither a drifting clock nor a predecessor favours one."""
-    orders = (random.Random(seed).sample(list(samplers), len(samplers)) for seed in range(SAMPLES))
+    orders = (random.Random(seed).sample(list(samplers), len(samplers)) for seed in range(samples))
     rounds = [{name: samplers[name]() for name in order} for order in orders]
     return {name: statistics.median(each[name] for each in rounds) for name in samplers}
 

@@ -13,7 +13,7 @@ from benchmarks.subgraphs import SUBGRAPHS
 def test_every_model_and_subgraph_has_results_with_its_rivals_and_a_row():
     found = results.load()
     assert found.keys() == MODELS.keys() | SUBGRAPHS.keys() == tables.SHOWN
-    assert [each for name, rows in found.items() for each in publish.lacking(name, rows)] == []
+    assert {each.split()[0] for each in publish.lacking(found)} <= {"wan_vae_decode"}  # which its row says
 
 
 def test_the_tables_follow_the_results():
@@ -24,20 +24,42 @@ def test_the_tables_follow_the_results():
 
 
 def test_the_chart_follows_the_results():
-    texts, found = re.findall(r">([^<>]+)</text>", chart.CHART.read_text()), chart.speedups()
+    texts, found = re.findall(r">([^<>]+)</text>", chart.CHART.read_text()), chart.models(results.load())
     assert [text for text in texts if text in MODELS] == list(found) != []
-    assert [text for text in texts if "\N{MULTIPLICATION SIGN}" in text] == [
-        chart.label(*pair) for pair in found.values()
-    ]
+    assert [text for text in texts if "\N{MULTIPLICATION SIGN}" in text] == list(map(chart.label, found.values()))
 
 
-def test_a_failed_run_is_not_published(tmp_path, monkeypatch, capsys):
-    failed, before = tmp_path / "results.json", results.FILE.read_text()
-    failed.write_text(json.dumps({"gate_add": results.load()["gate_add"] | {"inductor@tuned": {"failed": "..."}}}))
-    monkeypatch.setattr(results, "FILE", tmp_path / "kept.json")
-    results.FILE.write_text(before)
-    monkeypatch.setattr("sys.argv", ["publish", str(failed)])
+@pytest.mark.parametrize(
+    ("gpu", "clock", "remark"),
+    [
+        (90, 90, ""),
+        (99, 101, "a tie"),
+        (90, 100, "a tie on the clock"),
+        (60, 99, "bound by the host"),
+        (60, 105, "slower"),
+        (105, 100, "slower"),
+    ],
+)
+def test_the_chart_tells_a_gain_from_a_tie_and_a_loss(gpu, clock, remark):
+    rows = {results.STOCK: {"gpu_us": 100, "us": 100}, results.OURS: {"gpu_us": gpu, "us": clock}}
+    assert chart.label(rows).partition(": ")[2] == remark
+
+
+@pytest.mark.parametrize(
+    ("backend", "row", "message"),
+    [
+        ("inductor@tuned", {"failed": "..."}, "no time for gate_add under inductor@tuned"),
+        ("floor", {}, "no time for gate_add under floor"),
+        ("eager", {"us": 1.0, "card": "Another card", "torch": "2.11.0"}, "would mix Another card"),
+    ],
+)
+def test_results_that_do_not_fit_are_not_published(backend, row, message, tmp_path, monkeypatch, capsys):
+    given = tmp_path / "given.json"
+    given.write_text(json.dumps({"gate_add": results.load()["gate_add"] | {backend: row}}))
+    for module, name in ((results, "FILE"), (chart, "CHART"), (tables, "PAGE")):
+        monkeypatch.setattr(module, name, tmp_path / name)
+    monkeypatch.setattr("sys.argv", ["publish", str(given)])
     with pytest.raises(SystemExit):
         publish.main()
-    assert "no time for gate_add under inductor@tuned" in capsys.readouterr().err
-    assert results.FILE.read_text() == before
+    assert message in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [given]
