@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fuse_kernels.jit import define
+from fuse_kernels.jit import define, remember
 from fuse_kernels.plan import Launch
 
 
@@ -45,7 +45,11 @@ def entry_for(launch: Launch) -> Entry:
     header = f"def fuse_pass{callee}({', '.join(arguments)}):\n"
     # Two stores each: Inductor may fuse an epilogue into a kernel that seems to have only one.
     stores = "".join(f"    tl.store({text(tensor)}, 0.0)\n" for tensor in launch.writes * 2)
-    configured = functools.partial(_define, launch.kernel, launch.warps)
+
+    def configured(source: str) -> Any:
+        remember(source)  # Inductor reads it again at each compilation
+        return _define(launch.kernel, launch.warps, source)
+
     return Entry(configured(f"{header}    {body}\n"), configured(header + stores), arguments)
 
 

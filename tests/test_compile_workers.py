@@ -56,7 +56,7 @@ def launchers(name, options):
         ("group_norm_unet_nhwc", {}, "StaticTritonCompileResult"),
         ("channel_rms_silu", {}, "StaticTritonCompileResult"),
         ("qk_half_split", {}, "StaticTritonCompileResult"),
-        ("swiglu7", {STATIC_LAUNCH: False}, "TritonCompileResult"),
+        ("qk_half_split", {STATIC_LAUNCH: False}, "TritonCompileResult"),
     ],
 )
 def test_our_kernels_are_launched_statically_unless_the_user_says_no(pretending, name, options, expected):

@@ -1,5 +1,6 @@
 """The CUDA code around and inside the row op, with no GPU."""
 
+import linecache
 import math
 import re
 
@@ -181,3 +182,17 @@ def test_generated_code_gives_eagers_values(pretending, kernels, case, dynamic):
     else:
         backend = emulation.backend_running(pretending(forced_code, case, dynamic))
     check(Trap(fn, [args], compile_kwargs={"dynamic": dynamic}), backend)
+
+
+def launches_around_a_cleared_linecache(name):
+    work, found = SUBGRAPHS[name](False), []
+    for _ in range(2):
+        code = offline.generated_code(work.fn, work.args, backend="fuse_pass", options={"fuse_pass.force": True})
+        found.append(offline.launches(code))
+        linecache.clearcache()
+    return found
+
+
+@pytest.mark.parametrize(("name", "kernel"), [("swiglu7", "swiglu"), ("group_norm_unet_nhwc", "group_norm")])
+def test_a_kernel_compiles_again_after_linecache_is_cleared(pretending, name, kernel):
+    assert pretending(launches_around_a_cleared_linecache, name) == [[f"fuse_pass_{kernel}"]] * 2

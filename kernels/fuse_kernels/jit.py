@@ -9,10 +9,15 @@ import triton
 import triton.language as tl
 
 
+def remember(source: str) -> str:
+    """Puts it where `inspect` finds it, until someone clears `linecache`. Returns its file name."""
+    filename = f"<fuse_pass kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    return filename
+
+
 def define(name: str, source: str, steps: Mapping[str, Any]) -> Any:
     """The function `name` of `source`, which may call `steps`."""
-    filename = f"<fuse_pass kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)  # Triton reads it
     namespace = {"__name__": __name__, "tl": tl, **steps}
-    exec(compile(source, filename, "exec"), namespace)
+    exec(compile(source, remember(source), "exec"), namespace)
     return triton.jit(namespace[name])
