@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable
 
+from benchmarks.models import MODELS
 from benchmarks.results import DOCS, OURS, STOCK, Results, Rows, speedup
 from benchmarks.rivals import CHANNELS_LAST, LAYOUT_ALONE, VAES
 from benchmarks.targets import CLOCK, OVER_FLOOR, SPEEDUP
 
 PAGE = DOCS / "benchmarks.md"
-MODELS = [*SPEEDUP, "sdxl_unet", "wan_vae_decode"]  # the last two have no target but a tie
+MODEL_ROWS = [*SPEEDUP, *(name for name in MODELS if name not in SPEEDUP)]  # those with a target come first
 
 
 def millis(micros: float) -> str:
@@ -57,8 +58,8 @@ def subgraph(name: str, rows: Rows) -> list[str]:
 
 
 TABLES = {
-    "Eager, GPU | GPU time | Speed-up | Glue | Speed-up | Clock | Speed-up": (MODELS, times),
-    "Launches | Peak memory over Inductor's | Error": (MODELS, costs),
+    "Eager, GPU | GPU time | Speed-up | Glue | Speed-up | Clock | Speed-up": (MODEL_ROWS, times),
+    "Launches | Peak memory over Inductor's | Error": (MODEL_ROWS, costs),
     "Inductor | Converted | Our layout alone | fuse_pass | From layout | From kernels": (VAES, shares),
     "Eager | Inductor | Tuned | Liger | fuse_pass | Floor | Over the floor | Equal to eager": (OVER_FLOOR, subgraph),
 }

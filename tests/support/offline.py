@@ -4,7 +4,6 @@
 """
 
 import copy
-import linecache
 import os
 import re
 import types
@@ -17,6 +16,8 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.runtime_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
+
+from fuse_kernels.jit import remember
 
 CARD = types.SimpleNamespace(
     name="pretended H100", major=9, minor=0, multi_processor_count=132, warp_size=32, total_memory=80 << 30,
@@ -104,15 +105,13 @@ def execute(code, **names):
         r".*\.set_driver_to",
     ]
     code = re.sub(rf"^({'|'.join(dropped)}).*", "", code, flags=re.M)
-    filename = f"<generated {hash(code)}>"
-    linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)  # Triton reads it
     namespace = {
         "__name__": "generated",
         "__file__": os.path.join(cache_dir(), "generated.py"),
         "async_compile": compiler,
         **names,
     }
-    exec(compile(code, filename, "exec"), namespace)
+    exec(compile(code, remember(code), "exec"), namespace)
     return namespace
 
 
