@@ -15,13 +15,15 @@ from benchmarks.subgraphs import SUBGRAPHS
 
 CHANNELS_LAST = "inductor@channels_last"
 LAYOUT_ALONE = "fuse_pass:fused_backend@layout"  # no rival: it tells the layout's share of our gain
+UNBROKEN = "fuse_pass:fused_backend@unchanged"  # nor this: Inductor on our graphs, where they break less than its own
 VAES = ("sdxl_vae", "sdxl_vae_dynamic", "wan_vae", "wan_vae_stream", "hunyuan_vae", "wan_vae_decode")
 VIDEO_VAES = VAES[2:]
 
 
 def backends_for(name: str) -> list[str]:
-    wanted = {"inductor@tuned": SUBGRAPHS, "liger": LIGER, CHANNELS_LAST: VAES, LAYOUT_ALONE: VIDEO_VAES}
-    return [backend for backend, names in wanted.items() if name in names]
+    rivals = {"inductor@tuned": SUBGRAPHS, "liger": LIGER, CHANNELS_LAST: VAES}
+    parts = {UNBROKEN: ["wan_vae_decode"], LAYOUT_ALONE: VIDEO_VAES}
+    return [backend for backend, names in (rivals | parts).items() if name in names]
 
 
 def channels_last(work: Workload) -> Workload:

@@ -46,6 +46,7 @@ class FusedBackend:
         ours, theirs = split(self._options, options or {})
         settings, training = internals.inductor_settings(mode, theirs), wants_gradients(module)
         faults.warn_if_untested()
+        internals.keep_whole(module)
         compiled = report = None
         if ours.exact:
             settings |= exact.SETTINGS

@@ -19,6 +19,7 @@ _REACHED: contextvars.ContextVar[dict[int, Report]] = contextvars.ContextVar("fu
 
 def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """A graph reports when it runs, since Dynamo may have kept it from an earlier `explain`."""
+    internals.keep_whole(module)
     report = joined([analyse(module, inputs, {}, Options()), break_after(module)])
     faults.warn(report)
 

@@ -12,6 +12,7 @@ from fuse_kernels.sizes import channels_last, dimension_order
 from fuse_kernels.upsample import Upsample
 from fuse_patterns.expressions import Operand, X, render, rounded
 from fuse_patterns.nodes import aten, escapes, is_identity, readers, sees_memory, users, value
+from fuse_patterns.placements import FRAMES
 from fuse_patterns.sites import Site
 from fuse_patterns.sums import has_bias
 from fuse_patterns.views import Move, Moves, inverse
@@ -88,7 +89,10 @@ def insert(editor: Editor, site: Site, op: ImageOp, check: Check) -> None:
             node = editor.on_device(end, node, device)
         return editor.moved(end, node, operand.moves)
 
-    result, *extras = editor.call_op(end, _resolved(op, resolve))
+    op = _resolved(op, resolve)
+    if site.placement and (frames := site.placement.history_frames):
+        op.history = editor.call(end, aten.slice.Tensor, op.history, FRAMES, -frames)  # type: ignore[assignment]
+    result, *extras = editor.call_op(end, op)
     replacements = [(end, editor.moved(end, result, inverse(site.moves)))]
     if kept:
         replacements.append((biased.get(kept, kept), editor.moved(end, extras[0], inverse(site.total.moves))))

@@ -23,9 +23,9 @@ _missing: ImportError | None = None
 try:  # stock Inductor needs none of these
     from torch._C._dynamo import eval_frame
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._dynamo import convert_frame, pgo
+    from torch._dynamo import convert_frame, pgo, symbolic_convert
     from torch._dynamo.backends.common import aot_autograd
-    from torch._dynamo.utils import get_compilation_metrics, graph_break_reasons
+    from torch._dynamo.utils import ExactWeakKeyDictionary, get_compilation_metrics, graph_break_reasons
     from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2 as functionalised  # noqa: F401
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
     from torch._inductor import async_compile, ir, lowering
@@ -256,6 +256,40 @@ def _break_at(end: Any) -> list[tuple[str, str]]:
 
 def _cause(reason: str) -> str:
     return "Data-dependent branching" if reason.startswith("generic_jump") else reason.strip().partition("\n")[0]
+
+
+def keep_whole(module: GraphModule) -> None:
+    """From a backend: if this graph is a whole function, `tensor == "text"` will not break it when it is traced again.
+
+    Before torch 2.13 it does, which splits a video VAE's decoder once its frame cache holds tensors in place of
+    markers. A first trace still breaks there, so a loop over the frames is not unrolled where Inductor's would not be.
+    """
+    tracer = None if _missing or torch.__version__ >= "2.13" else getattr(symbolic_convert.tls, "current_tx", None)
+    if tracer and not break_after(module):
+        backends, backend = _whole_functions().get(tracer.f_code, []), _backend_of(tracer)
+        _whole_functions()[tracer.f_code] = backends if backend in backends else [*backends, backend]
+
+
+def _backend_of(tracer: Any) -> Any:
+    return torch._dynamo.eval_frame.innermost_backend(tracer.output.compiler_fn)
+
+
+@functools.cache
+def _whole_functions() -> Any:
+    """For each function's code, the backends under which Dynamo traces the comparison as `"text" == tensor`."""
+    whole, equal = ExactWeakKeyDictionary(), symbolic_convert.compare_op_handlers["=="]
+
+    def either_way(tracer: Any, operands: Sequence[Any], kwargs: Any) -> Any:
+        backends = whole.get(tracer.output.root_tx.f_code)
+        if backends and _backend_of(tracer) in backends:
+            left, right = (operand.realize() for operand in operands)
+            marker = right.is_python_constant() and type(right.as_python_constant()) in (str, type(None))
+            if marker and left.is_tensor() and left.python_type() in (torch.Tensor, torch.nn.Parameter):
+                operands = [right, left]
+        return equal(tracer, operands, kwargs)
+
+    symbolic_convert.compare_op_handlers["=="] = either_way
+    return whole
 
 
 class CompilationLog:

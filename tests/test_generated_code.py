@@ -1,6 +1,7 @@
 """The CUDA code that the backend generates and the kernels that it builds, with no GPU."""
 
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -118,6 +119,12 @@ def streaming_block(x, w, b):
     return h + F.conv3d(F.pad(torch.cat([x, y], 2), (1, 1, 1, 1)), w, b)[:, :, 1:], y[:, :, -2:].clone()
 
 
+def cropped_cache(x, w, b):
+    """The op reads its history from an offset, which is symbolic with the number of frames."""
+    y = F.silu(F.group_norm(F.conv3d(x[..., 1:, 1:], w, b, padding=1), 4))
+    return F.conv3d(F.pad(torch.cat([x[..., 1:, 1:], y], 2), (1, 1, 1, 1, 2 - x.shape[2], 0)), w, b)
+
+
 def small_arguments():
     torch.manual_seed(0)
     return image(1, 16, 3, 4, 6), 0.05 * torch.randn(16, 16, 3, 3, 3, dtype=BF16), torch.randn(16, dtype=BF16)
@@ -129,7 +136,7 @@ def forced_code(fn, dynamic):
 
 @pytest.mark.parametrize(
     ("fn", "dynamic"),
-    [(interleaved_frames, False), (computed_inputs, False), (streaming_block, False), (streaming_block, True)],
+    [(interleaved_frames, False), (computed_inputs, False), *product([streaming_block, cropped_cache], [False, True])],
 )
 def test_generated_code_gives_eagers_values(pretending, kernel_device, fn, dynamic):
     if kernel_device == "cuda":

@@ -7,7 +7,8 @@ from expecttest import assert_expected_inline
 
 from fuse_pass.options import Options
 from tests.support.calls import F32, image
-from tests.support.graphs import rewritten
+from tests.support.checking import Trap, check
+from tests.support.graphs import rewriting, rewritten
 
 NO_LAYOUT = Options(force=True, disable=frozenset({"layout"}))
 
@@ -162,6 +163,46 @@ t2 = cat([t0, t1.1], 2)
 return t1, t2""",
     )
     assert "tail=2" in graph(stream, clip(7), clip(2), dynamic=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_pad_that_can_only_crop_the_cache_becomes_a_view_of_it(dynamic):
+    assert_expected_inline(
+        graph(stream, clip(7), clip(3), dynamic=dynamic),
+        """\
+t0 = slice(in0, 2, -2)
+t1 = group_norm(in1, [], after='silu(x)', order=[0, 1, 2, 3, 4], history=t0, pad=[0, 0, 1, 1, 1, 1], pad_modes='zzz', tail=2, tail_order=[0, 1, 2, 3, 4], groups=2)
+return t1, t1.1""",
+    )
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_one_graph_serves_every_length_of_the_cache(verify):
+    calls = [(clip(7), clip(frames)) for frames in (3, 2, 6)]
+    backend, result = rewriting(Options(force=True, verify=verify))
+    check(Trap(stream, calls, compile_kwargs={"dynamic": True}, one_graph=True), backend)
+    assert "pad=" in result.text
+
+
+FRAME_PADS = {
+    "crops_or_pads": (lambda frames: (3 - frames, 0), "constant"),
+    "leaves_a_varying_length": (lambda frames: (-1, 0), "constant"),
+    "leaves_none_of_the_cache": (lambda frames: (-frames, 0), "constant"),
+    "crops_the_result_too": (lambda frames: (-frames - 1, 0), "constant"),
+    "crops_behind": (lambda frames: (0, 2 - frames), "constant"),
+    "reflects": (lambda frames: (2 - frames, 1), "reflect"),
+}
+
+
+@pytest.mark.parametrize("name", FRAME_PADS)
+def test_other_pads_of_a_varying_cache_stay(name):
+    widths, mode = FRAME_PADS[name]
+
+    def fn(x, cache):
+        return F.pad(torch.cat([cache, site(x)], 2), (1, 1, 1, 1, *widths(cache.shape[2])), mode)
+
+    result = rewritten(fn, clip(7), clip(3), dynamic=True)
+    assert (result.fused, "pad=" in result.text) == (1, False)
 
 
 UNABSORBED = {

@@ -48,8 +48,7 @@ def test_a_whole_tiled_decode_is_one_graph(device):
 
 def test_a_video_is_decoded_through_its_frame_cache(device):
     report, graphs = check(RECIPES["A video VAE with a frame cache"], "video", device)
-    assert report.found["norm_act"] >= 2 * 9  # the first two frames are whole graphs under any torch
-    assert graphs == 3 or torch.__version__ < "2.16"
+    assert (report.found["norm_act"], graphs, report.graph_breaks) == (3 * 9, 3, [])
 
 
 def test_generate_compiles_one_decoding_step(device, monkeypatch):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from fuse_kernels.sizes import hint, same
+from fuse_kernels.sizes import hint, plain, same, surely
 
 from .nodes import (
     PAD_MODES,
@@ -31,13 +31,17 @@ class Placement:
     pad: tuple[int, ...]  # as fuse_kernels.padding takes it
     modes: str
     history: Node | None = None
+    history_frames: int = 0  # how many of its last frames count, or 0 for all
     tails: tuple[Node, ...] = ()  # the other readers' nodes, which the op's tail replaces
     tail: int = 0  # their number of frames, or 0 for all
 
     def padded(self, node: Node) -> "Placement | None":
         """With the pad `node` too, if it pads only position axes that have no padding yet."""
         given, mode = arguments(node), PAD_MODES[node.target]
-        widths = given["pad" if mode == "z" else "padding"]
+        widths, kept = list(given["pad" if mode == "z" else "padding"]), self.history_frames
+        front = 2 * (len(self.modes) - 1)
+        if mode == "z" and front < len(widths) and (left := self._history_left(widths[front])):
+            widths[front], kept = 0, left
         if given.get("value", 0) != 0 or not all(isinstance(width, int) and width >= 0 for width in widths):
             return None
         pad, modes = list(self.pad), list(self.modes)
@@ -46,7 +50,19 @@ class Placement:
                 if axis < 0 or any(pad[2 * axis : 2 * axis + 2]):
                     return None
                 pad[2 * axis : 2 * axis + 2], modes[axis] = pair, mode
-        return replace(self, end=node, nodes=self.nodes | {node}, pad=tuple(pad), modes="".join(modes))
+        nodes = self.nodes | {node}
+        return replace(self, end=node, nodes=nodes, history_frames=kept, pad=tuple(pad), modes="".join(modes))
+
+    def _history_left(self, width: Node | int) -> int:
+        """The fixed number of cached frames that remain if this width in front can only crop them. Otherwise 0.
+
+        A causal convolution pads by `2 - frames`, which is such a width once the cache's length is symbolic.
+        """
+        if self.history is None or self.history_frames or any(self.pad[:2]) or width == 0:
+            return 0
+        size = value(width) if isinstance(width, Node) else width
+        left = plain(value(self.history).shape[FRAMES] + size)
+        return left if isinstance(left, int) and left > 0 and surely(size <= 0) else 0
 
 
 def _frames(node: Node, of: Node) -> tuple[int, int] | None:
