@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 
 from benchmarks.models import MODELS
 from benchmarks.results import DOCS, OURS, STOCK, Results, Rows, speedup
-from benchmarks.rivals import CHANNELS_LAST, LAYOUT_ALONE, VAES
+from benchmarks.rivals import CHANNELS_LAST, LAYOUT_ALONE, UNBROKEN, VAES
 from benchmarks.targets import CLOCK, OVER_FLOOR, SPEEDUP
 
 PAGE = DOCS / "benchmarks.md"
@@ -44,11 +45,11 @@ def costs(_: str, rows: Rows) -> list[str]:
 
 def shares(_: str, rows: Rows) -> list[str]:
     gpu = {backend: row["gpu_us"] for backend, row in rows.items()}
-    if CHANNELS_LAST not in gpu:
-        return [millis(gpu[STOCK]), "not measured", "not measured", millis(gpu[OURS]), "", ""]
-    layout = (gpu[STOCK] - gpu.get(LAYOUT_ALONE, gpu[STOCK])) / (gpu[STOCK] - gpu[OURS])
-    cells = [millis(gpu[backend]) if backend in gpu else "" for backend in (STOCK, CHANNELS_LAST, LAYOUT_ALONE, OURS)]
-    return [*cells, f"{layout:.0%}", f"{1 - layout:.0%}"]
+    steps = (STOCK, UNBROKEN, LAYOUT_ALONE, OURS)
+    reached = accumulate(map(gpu.get, steps), lambda before, after: after or before)
+    gains = [(before - after) / (gpu[STOCK] - gpu[OURS]) for before, after in pairwise(reached)]
+    cells = [millis(gpu[backend]) if backend in gpu else "" for backend in (CHANNELS_LAST, *steps)]
+    return [*cells, *(f"{gain:.0%}" for gain in gains)]
 
 
 def subgraph(name: str, rows: Rows) -> list[str]:
@@ -60,7 +61,7 @@ def subgraph(name: str, rows: Rows) -> list[str]:
 TABLES = {
     "Eager, GPU | GPU time | Speed-up | Glue | Speed-up | Clock | Speed-up": (MODEL_ROWS, times),
     "Launches | Peak memory over Inductor's | Error": (MODEL_ROWS, costs),
-    "Inductor | Converted | Our layout alone | fuse_pass | From layout | From kernels": (VAES, shares),
+    "Converted | Inductor | Unbroken | Our layout | fuse_pass | From graphs | From layout | From kernels": (VAES, shares),
     "Eager | Inductor | Tuned | Liger | fuse_pass | Floor | Over the floor | Equal to eager": (OVER_FLOOR, subgraph),
 }
 SHOWN = {name for names, _ in TABLES.values() for name in names}

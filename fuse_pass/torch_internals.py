@@ -15,8 +15,9 @@ from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 
+from fuse_kernels.sizes import same, same_shape
 from fuse_patterns.nodes import PAD_MODES
 
 _missing: ImportError | None = None
@@ -117,6 +118,8 @@ class _Decompositions(dict):
             elif name not in only:  # type: ignore[operator]
                 del self[op]
         self[aten.native_group_norm.default] = _group_norm_in_its_format
+        if only:
+            self[aten.view.default] = _view_with_eagers_strides
 
     def __reduce__(self) -> tuple[type, tuple[Any]]:
         return _Decompositions, (self.only,)
@@ -127,6 +130,24 @@ def _of_integers(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return (
         rule(*args, **kwargs) if whole and not (kwargs.get("dtype") or torch.long).is_floating_point else NotImplemented
     )
+
+
+def _view_with_eagers_strides(x: torch.Tensor, shape: Sequence[Any]) -> Any:
+    """In eager an axis of size 1 gets the stride that `unsqueeze` would give it, and in tracing often another.
+
+    That stride decides whether a convolution takes its input as channels-last, and so the order of later sums.
+    """
+    with disable_proxy_modes_tracing():
+        traced = x.view(shape)
+    last = max((dim for dim, size in enumerate(traced.shape) if not same(size, 1)), default=0)
+    ones = [dim for dim in range(last) if same(traced.shape[dim], 1)]
+    steps = [traced.shape[dim + 1] * traced.stride(dim + 1) for dim in ones]
+    if same(traced.numel(), 0) or same_shape([traced.stride(dim) for dim in ones], steps):
+        return NotImplemented
+    result = x.view([size for dim, size in enumerate(shape) if dim not in ones])
+    for dim in ones:
+        result = result.unsqueeze(dim)
+    return result
 
 
 class _ChainedPass(CustomGraphPass):

@@ -217,6 +217,19 @@ def test_operators_whose_fake_strides_are_wrong(device):
     assert_exact(fn, [randn(16, 16, dtype=F32) for _ in range(2)], EXACT)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("samples", [1, 2])
+def test_tokens_viewed_as_an_image_are_convolved_in_eagers_layout(samples, dynamic, device):
+    """Eager takes a single sample as contiguous, and several as channels-last."""
+
+    def fn(tokens, weight):
+        image = F.conv2d(tokens.mT.reshape(len(tokens), 96, 12, -1), weight)
+        return image, torch.linalg.vector_norm(image, dim=1)
+
+    args = [randn(samples, 12 * 20, 96, dtype=F32), randn(96, 96, 1, 1, dtype=F32)]
+    assert_exact(fn, args, EXACT, dynamic=dynamic)
+
+
 def launches_around_a_dropout(dropout):
     def fn(scores, v):
         return dropout(scores.softmax(-1)[..., :-1]) @ v

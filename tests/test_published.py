@@ -13,7 +13,7 @@ from benchmarks.subgraphs import SUBGRAPHS
 def test_every_model_and_subgraph_has_results_with_its_rivals_and_a_row():
     found = results.load()
     assert found.keys() == MODELS.keys() | SUBGRAPHS.keys() == tables.SHOWN
-    assert {each.split()[0] for each in publish.lacking(found)} <= {"wan_vae_decode"}  # which its row says
+    assert publish.lacking(found) == []
 
 
 def test_the_tables_follow_the_results():
