@@ -61,7 +61,10 @@ def subgraph(name: str, rows: Rows) -> list[str]:
 TABLES = {
     "Eager, GPU | GPU time | Speed-up | Glue | Speed-up | Clock | Speed-up": (MODEL_ROWS, times),
     "Launches | Peak memory over Inductor's | Error": (MODEL_ROWS, costs),
-    "Converted | Inductor | Unbroken | Our layout | fuse_pass | From graphs | From layout | From kernels": (VAES, shares),
+    "Converted | Inductor | Unbroken | Our layout | fuse_pass | From graphs | From layout | From kernels": (
+        VAES,
+        shares,
+    ),
     "Eager | Inductor | Tuned | Liger | fuse_pass | Floor | Over the floor | Equal to eager": (OVER_FLOOR, subgraph),
 }
 SHOWN = {name for names, _ in TABLES.values() for name in names}

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -90,11 +90,12 @@ class _Contender:
         self.rewind()
         return [tensor.cpu() for tensor in measuring.outputs(self.call())]
 
-    def start(self) -> None:
+    def start(self) -> "_Contender":
         with torch.random.fork_rng(_gpus()), record() as self.report, internals.without_caches():
             began = time.perf_counter()
             self.first = self.outputs()
             self.first_seconds = time.perf_counter() - began
+        return self
 
     def result(self, micros: float, on_gpu: bool, want: list[torch.Tensor]) -> Result:
         glue = peak = None
@@ -112,32 +113,44 @@ def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparis
 
     Every call starts from the same arguments and buffers, and both compilations are cold. Progress goes to stderr.
     """
+    rows, report = _measure(model, (args, kwargs), NAMES[1:])
+    if "fuse_pass" not in rows:
+        later, report = _measure(model, (args, kwargs), ["fuse_pass"])
+        rows |= later
+    return Comparison(replace(rows["eager"], compile_seconds=0.0), rows["inductor"], rows["fuse_pass"], report)
+
+
+def _measure(model: Callable[..., Any], arguments: Any, names: Sequence[str]) -> tuple[dict[str, Result], Report]:
+    """Eager and those backends, with the last one's report.
+
+    It stops at a backend under which Dynamo gives a function up, since Dynamo would skip that for the next one too.
+    """
     weights = [weight for module in internals.modules_of(model) for weight in module.parameters(recurse=False)]
-    tensors = [*weights, *internals.tensors_in((args, kwargs))]
+    tensors = [*weights, *internals.tensors_in(arguments)]
     device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
     # New objects, for which Dynamo has no compiled code yet.
-    stock, ours = functools.partial(internals.compile_stock, settings={}), functools.partial(fused_backend)
-    ways: list[Callable[..., Any]] = [functools.partial(_in_eager, model)]
-    ways += [torch.compile(model, backend=backend) for backend in (stock, ours)]
+    stock = functools.partial(internals.compile_stock, settings={})
+    backends = {"inductor": stock, "fuse_pass": functools.partial(fused_backend)}
+    ways = {name: torch.compile(model, backend=backends[name]) for name in names}
     with internals.leaving_no_trace(model, keep_compiled=False), contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(_gpus()))
         stack.callback((state := rewinding.of_model(model)).restore)
-        contenders = {name: _Contender(way, (args, kwargs), state) for name, way in zip(NAMES, ways, strict=True)}
-        eager, inductor, fused = contenders.values()
+        eager = _Contender(functools.partial(_in_eager, model), arguments, state)
+        contenders = {name: _Contender(way, arguments, state) for name, way in ways.items()}
         _progress(1, "running in eager")
-        eager.start()
+        started = {"eager": eager.start()}
         torch.compile(torch.neg, backend=stock)(torch.ones(8, device=device))  # the compiler's own start
-        for step, name in enumerate(NAMES[1:], 2):
-            _progress(step, f"compiling with {name}")
-            contenders[name].start()
+        for name in names:
+            _progress(1 + NAMES.index(name), f"compiling with {name}")
+            started[name] = last = contenders[name].start()
+            if any(each.eager for each in last.report.graph_breaks):
+                break
         _progress(4, "timing")
         flush = measuring.cache_flusher() if device.type == "cuda" else None
-        samplers = {name: measuring.timed(each.call, False, flush, each.rewind) for name, each in contenders.items()}
+        samplers = {name: measuring.timed(each.call, False, flush, each.rewind) for name, each in started.items()}
         micros, want, eager.first = measuring.medians(samplers), eager.first, eager.outputs()
-        rows = [each.result(micros[name], flush is not None, want) for name, each in contenders.items()]
-    given_up = [each for each in inductor.report.graph_breaks if each not in fused.report.graph_breaks]
-    fused.report.graph_breaks += given_up  # Dynamo gives a function up only once
-    return Comparison(replace(rows[0], compile_seconds=0.0), rows[1], rows[2], fused.report)
+        rows = {name: each.result(micros[name], flush is not None, want) for name, each in started.items()}
+    return rows, last.report
 
 
 def _in_eager(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

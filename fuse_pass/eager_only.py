@@ -4,8 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
-from fuse_patterns.nodes import arguments, aten
+from fuse_kernels.sizes import channels_last, hint, is_dense
+from fuse_patterns.nodes import arguments, aten, is_tensor, is_view, value
 
+from . import torch_internals as internals
 from .captured import argument, calls
 
 # Tracing replaces these with other algorithms before any backend has a say.
@@ -45,9 +47,25 @@ def check(graph: Graph) -> None:
     """Of the traced graph. Inductor keeps neither the order of two draws nor one that nothing uses."""
     if any(node.target in (aten._linalg_svd.default, aten._linalg_eigh.default) for node in graph.nodes):
         raise EagerOnly("tracing can change the algorithm for singular values and eigenvalues")
+    if any(map(_may_have_another_format, graph.nodes)):
+        raise EagerOnly("tracing cannot tell whether a tensor with an axis of size 1 counts as channels-last")
     draws = list(filter(_draws, graph.nodes))
     if len(draws) > 1 or (draws and not draws[0].users):
         raise EagerOnly("Inductor could change the order in which it draws random numbers")
+
+
+def _may_have_another_format(node: Node) -> bool:
+    """Tracing makes the result channels-last if an input lies so in memory. Eager may also ask whether it counts so."""
+    if node.op != "call_function" or not is_tensor(node) or is_view(node) or not _lies_channels_last(value(node)):
+        return False
+    inputs = [x for x in internals.tensors_in(list(map(value, node.all_input_nodes))) if _lies_channels_last(x)]
+    counts = internals.counts_as_channels_last
+    return not all(map(counts, inputs)) and counts(value(node))
+
+
+def _lies_channels_last(x: torch.Tensor) -> bool:
+    known = x.ndim in (4, 5) and all(hint(size) is not None for size in (*x.shape, *x.stride()))
+    return known and is_dense(x, channels_last(x.ndim)) and not is_dense(x, range(x.ndim))
 
 
 def _draws(node: Node) -> bool:

@@ -16,8 +16,9 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from fuse_kernels.sizes import same, same_shape
+from fuse_kernels.sizes import hint, same, same_shape
 from fuse_patterns.nodes import PAD_MODES
 
 _missing: ImportError | None = None
@@ -35,7 +36,7 @@ try:  # stock Inductor needs none of these
     from torch._inductor.graph import GraphLowering
     from torch._inductor.utils import convert_shape_to_symint
     from torch._inductor.virtualized import V
-    from torch._prims_common import suggest_memory_format
+    from torch._prims_common import are_strides_like_channels_last_or_false, suggest_memory_format
     from torch.utils._sympy.interp import sympy_interp
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 except ImportError as error:
@@ -115,6 +116,8 @@ class _Decompositions(dict):
             name = op.__name__.split(".")[0]
             if name == "arange":
                 self[op] = functools.partial(_of_integers, self[op])
+            elif name == "cat":
+                self[op] = functools.partial(_unless_channels_last, self[op])
             elif name not in only:  # type: ignore[operator]
                 del self[op]
         self[aten.native_group_norm.default] = _group_norm_in_its_format
@@ -132,18 +135,25 @@ def _of_integers(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     )
 
 
+def _unless_channels_last(rule: Callable[..., Any], tensors: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+    """Inductor's rule for a `cat` of one tensor with itself gives a contiguous result."""
+    return NotImplemented if all(map(counts_as_channels_last, tensors)) else rule(tensors, *args, **kwargs)
+
+
 def _view_with_eagers_strides(x: torch.Tensor, shape: Sequence[Any]) -> Any:
     """In eager an axis of size 1 gets the stride that `unsqueeze` would give it, and in tracing often another.
 
     That stride decides whether a convolution takes its input as channels-last, and so the order of later sums.
     """
+    if free_unbacked_symbols(x):
+        return NotImplemented
     with disable_proxy_modes_tracing():
         traced = x.view(shape)
-    last = max((dim for dim, size in enumerate(traced.shape) if not same(size, 1)), default=0)
-    ones = [dim for dim in range(last) if same(traced.shape[dim], 1)]
-    steps = [traced.shape[dim + 1] * traced.stride(dim + 1) for dim in ones]
-    if same(traced.numel(), 0) or same_shape([traced.stride(dim) for dim in ones], steps):
-        return NotImplemented
+        last = max((dim for dim, size in enumerate(traced.shape) if not same(size, 1)), default=0)
+        ones = [dim for dim in range(last) if same(traced.shape[dim], 1)]
+        steps = [traced.shape[dim + 1] * traced.stride(dim + 1) for dim in ones]
+        if same(traced.numel(), 0) or same_shape([traced.stride(dim) for dim in ones], steps):
+            return NotImplemented
     result = x.view([size for dim, size in enumerate(shape) if dim not in ones])
     for dim in ones:
         result = result.unsqueeze(dim)
@@ -283,7 +293,7 @@ def keep_whole(module: GraphModule) -> None:
     """From a backend: if this graph is a whole function, `tensor == "text"` will not break it when it is traced again.
 
     Before torch 2.13 it does, which splits a video VAE's decoder once its frame cache holds tensors in place of
-    markers. A first trace still breaks there, so a loop over the frames is not unrolled where Inductor's would not be.
+    markers. Only an input is compared so: a trace that made the tensor itself would go on to unroll every frame.
     """
     tracer = None if _missing or torch.__version__ >= "2.13" else getattr(symbolic_convert.tls, "current_tx", None)
     if tracer and not break_after(module):
@@ -305,7 +315,7 @@ def _whole_functions() -> Any:
         if backends and _backend_of(tracer) in backends:
             left, right = (operand.realize() for operand in operands)
             marker = right.is_python_constant() and type(right.as_python_constant()) in (str, type(None))
-            if marker and left.is_tensor() and left.python_type() in (torch.Tensor, torch.nn.Parameter):
+            if marker and left.is_tensor() and left.source and left.python_type() in (torch.Tensor, torch.nn.Parameter):
                 operands = [right, left]
         return equal(tracer, operands, kwargs)
 
@@ -349,6 +359,12 @@ def register_backend(name: str, backend: Any) -> None:
     """An installed package has an entry point for this; a checkout on the path does not."""
     if name not in torch._dynamo.list_backends(exclude_tags=()):
         torch._dynamo.register_backend(functools.partial(backend), name)
+
+
+def counts_as_channels_last(x: torch.Tensor) -> bool:
+    """For the operators that choose a memory format by their input's strides, those of axes of size 1 included."""
+    shape, strides = (list(map(hint, sizes)) for sizes in (x.shape, x.stride()))  # hints add no guard
+    return None not in shape + strides and are_strides_like_channels_last_or_false(shape, strides)
 
 
 def inductor_prefers_channels_last(graph: Graph) -> bool:

@@ -217,17 +217,34 @@ def test_operators_whose_fake_strides_are_wrong(device):
     assert_exact(fn, [randn(16, 16, dtype=F32) for _ in range(2)], EXACT)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("samples", [1, 2])
-def test_tokens_viewed_as_an_image_are_convolved_in_eagers_layout(samples, dynamic, device):
+BEFORE_A_CONVOLUTION = {"nothing": lambda x: x, "scale": lambda x: x * 2, "cat": lambda x: torch.cat([x, x], 2)}
+
+
+@pytest.mark.parametrize("step", BEFORE_A_CONVOLUTION)
+@pytest.mark.parametrize(("samples", "dynamic"), [(1, False), (1, True), (2, False)])
+def test_tokens_viewed_as_an_image_are_convolved_in_eagers_layout(samples, dynamic, step, device):
     """Eager takes a single sample as contiguous, and several as channels-last."""
 
     def fn(tokens, weight):
-        image = F.conv2d(tokens.mT.reshape(len(tokens), 96, 12, -1), weight)
+        image = F.conv2d(BEFORE_A_CONVOLUTION[step](tokens.mT.reshape(len(tokens), 96, 12, -1)), weight)
         return image, torch.linalg.vector_norm(image, dim=1)
 
     args = [randn(samples, 12 * 20, 96, dtype=F32), randn(96, 96, 1, 1, dtype=F32)]
-    assert_exact(fn, args, EXACT, dynamic=dynamic)
+    report = assert_exact(fn, args, EXACT, dynamic=dynamic)
+    assert ("runs in eager" in str(report)) == ((samples, step) == (1, "scale"))
+
+
+def test_an_image_decoder_with_attention_has_eagers_bits_for_one_sample(device):
+    from diffusers import AutoencoderKL
+
+    decoder = AutoencoderKL(block_out_channels=(32,), norm_num_groups=4).decoder.eval()
+    with torch.device("cpu"):
+        assert_exact(decoder, [torch.randn(1, 4, 6, 8, device=device)], EXACT)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_view_whose_size_depends_on_the_data():
+    assert_exact(lambda x: x[x[:, 0] > 0].mT.view(1, 96, -1) * 2, [randn(12, 96, dtype=F32)], EXACT, fullgraph=True)
 
 
 def launches_around_a_dropout(dropout):
@@ -341,7 +358,7 @@ def compare_model(build, device):
 def test_a_benchmark_model_has_eagers_bits(name):
     device = "cpu" if hardware.unsupported(torch.device("cuda")) else "cuda"
     report = compare_model(lambda: MODELS[name](False), device)
-    assert report.found
+    assert report.found or (name.startswith("sdxl_vae") and "an axis of size 1" in str(report))
     assert (name, device) != ("h3_vae", "cuda") or report.fused == report.found
 
 

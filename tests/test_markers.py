@@ -30,9 +30,17 @@ def test_a_function_that_was_whole_stays_whole(marker):
 
 
 def test_the_loop_around_it_is_traced_as_for_any_backend():
+    assert not fuse_pass.explain(frames, torch.randn(1, 2, 4, 5), "first").graph_breaks
     report = fuse_pass.explain(frames, torch.randn(5, 2, 4, 5), "first")
     assert report.found["norm_act"] == (2 if BREAKS else 5)
     assert [each.eager for each in report.graph_breaks] == [True] * BREAKS
+
+
+def test_compare_measures_what_the_backend_does_alone():
+    x = torch.randn(3, 2, 4, 5)
+    with torch.no_grad():
+        alone, comparison = fuse_pass.explain(frames, x, "first"), fuse_pass.compare(frames, x, "first")
+    assert (comparison.report.found, comparison.report.graph_breaks) == (alone.found, alone.graph_breaks)
 
 
 @pytest.mark.skipif(not BREAKS, reason="every backend traces the comparison")
