@@ -18,6 +18,7 @@ from .layout import uses_tf32
 from .options import Options, split
 from .recording import break_after, publish, recording
 from .report import Report, joined
+from .waits import Waits
 
 
 class FusedBackend:
@@ -47,7 +48,7 @@ class FusedBackend:
         settings, training = internals.inductor_settings(mode, theirs), wants_gradients(module)
         faults.warn_if_untested()
         internals.keep_whole(module)
-        compiled = report = None
+        waits, compiled, report = Waits(module), None, None
         if ours.exact:
             settings |= exact.SETTINGS
             compiled, report = _compile_exactly(module, inputs, settings, ours, training)
@@ -59,7 +60,7 @@ class FusedBackend:
         if report:
             publish(joined([report, break_after(module)]))
             faults.warn(report, ours.rival)
-        return compiled
+        return waits.around(compiled)
 
     def reset(self) -> None:
         """`torch.compiler.reset()` calls this."""

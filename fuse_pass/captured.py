@@ -23,16 +23,16 @@ def argument(call: Node, place: int, name: str) -> Any:
     return call.args[place] if len(call.args) > place else call.kwargs.get(name)
 
 
-def _tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:
+def tensors_of(nodes: Iterable[Node]) -> list[torch.Tensor]:
     return internals.tensors_in([node.meta.get("example_value", node.meta.get("val")) for node in nodes])
 
 
 def wants_gradients(module: GraphModule) -> bool:
     """Whether a result, or an input that is changed in place, needs a gradient."""
-    results = _tensors(node for node in module.graph.output_node().all_input_nodes if node.op != "placeholder")
-    changed = _tensors(module.graph.find_nodes(op="placeholder")) if torch.is_grad_enabled() else []
+    results = tensors_of(node for node in module.graph.output_node().all_input_nodes if node.op != "placeholder")
+    changed = tensors_of(module.graph.find_nodes(op="placeholder")) if torch.is_grad_enabled() else []
     return any(tensor.grad_fn is not None for tensor in results + changed)
 
 
 def has_supported_device(module: GraphModule) -> bool:
-    return not all(map(hardware.unsupported, {tensor.device for tensor in _tensors(module.graph.nodes)}))
+    return not all(map(hardware.unsupported, {tensor.device for tensor in tensors_of(module.graph.nodes)}))

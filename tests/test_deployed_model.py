@@ -213,6 +213,23 @@ def test_cpu_offload(deploy, device):
     assert {weight.device.type for weight in work.fn.layers.parameters()} <= {"cpu", "meta"}
 
 
+@pytest.mark.gpu
+def test_group_offload_waits_for_weights_that_come_late(monkeypatch):
+    from diffusers.hooks.group_offloading import ModuleGroup
+
+    copy = ModuleGroup._process_tensors_from_modules
+
+    def late(*args, **kwargs):
+        torch.cuda._sleep(100_000_000)
+        copy(*args, **kwargs)
+
+    monkeypatch.setattr(ModuleGroup, "_process_tensors_from_modules", late)
+    work = deployments.group_offload(workload("cuda"))
+    compiled = torch.compile(work.fn, backend="fuse_pass", dynamic=work.dynamic)
+    for _ in range(4):
+        assert_right(compiled, work)
+
+
 @pytest.mark.parametrize(
     ("deploy", "device"),
     [(deployments.int8, "cpu")]
