@@ -72,9 +72,18 @@ def _alone(waits: list[Node], module: GraphModule) -> Callable[..., None]:
     def copy(node: Node) -> Node:
         if node not in copies:
             copies[node] = graph.node_copy(node, copy)
+            if type(stream := node.meta.get("example_value")) is torch.Stream and stream.device.type == "cuda":
+                copies[node] = graph.call_function(_as_cuda, (copies[node],))
         return copies[node]
 
     for node in (*module.graph.find_nodes(op="placeholder"), *waits):
         copy(node)
     graph.output(None)
     return GraphModule(torch.nn.Module(), graph).forward
+
+
+def _as_cuda(stream: torch.Stream) -> torch.cuda.Stream:
+    """Dynamo makes the current stream a plain `torch.Stream`, which does not wait for a `torch.cuda.Event`."""
+    return torch.cuda.Stream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )

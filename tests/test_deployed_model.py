@@ -201,10 +201,17 @@ def test_each_of_two_unmerged_loras_gives_its_own_results(device):
     assert_fused(report)
 
 
+def offloaded(deploy, device):
+    """Unless a model has a tensor outside its blocks, diffusers does not wait for its copies, even in eager."""
+    work = workload(device)
+    work.fn.register_buffer("outside", torch.zeros(1, device=device))
+    return deploy(work)
+
+
 @pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize("deploy", [deployments.offload, deployments.group_offload])
 def test_cpu_offload(deploy, device):
-    work = deploy(workload(device))
+    work = offloaded(deploy, device)
     compiled = torch.compile(work.fn, backend=backend_for(device), dynamic=work.dynamic)
     with fuse_pass.record() as report:
         for _ in range(2):
@@ -224,10 +231,14 @@ def test_group_offload_waits_for_weights_that_come_late(monkeypatch):
         copy(*args, **kwargs)
 
     monkeypatch.setattr(ModuleGroup, "_process_tensors_from_modules", late)
-    work = deployments.group_offload(workload("cuda"))
+    work = offloaded(deployments.group_offload, "cuda")
     compiled = torch.compile(work.fn, backend="fuse_pass", dynamic=work.dynamic)
-    for _ in range(4):
-        assert_right(compiled, work)
+    assert_right(compiled, work)
+    with torch.no_grad():
+        for _ in range(3):
+            for weight in work.fn.stem.parameters():
+                weight.neg_()  # so that what the last call left on the GPU is wrong
+            assert error(compiled(*work.args), work.fn(*work.args)) < TOLERANCE[BF16]
 
 
 @pytest.mark.parametrize(
