@@ -115,6 +115,7 @@ def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparis
     """
     rows, report = _measure(model, (args, kwargs), NAMES[1:])
     if "fuse_pass" not in rows:
+        _progress(4, "starting again for fuse_pass, since Dynamo gave a function up under inductor")
         later, report = _measure(model, (args, kwargs), ["fuse_pass"])
         rows |= later
     return Comparison(replace(rows["eager"], compile_seconds=0.0), rows["inductor"], rows["fuse_pass"], report)

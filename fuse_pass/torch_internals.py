@@ -25,7 +25,7 @@ _missing: ImportError | None = None
 try:  # stock Inductor needs none of these
     from torch._C._dynamo import eval_frame
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._dynamo import convert_frame, pgo, symbolic_convert
+    from torch._dynamo import convert_frame, graph_bytecode_inputs, pgo, symbolic_convert
     from torch._dynamo.backends.common import aot_autograd
     from torch._dynamo.utils import ExactWeakKeyDictionary, get_compilation_metrics, graph_break_reasons
     from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2 as functionalised  # noqa: F401
@@ -136,8 +136,9 @@ def _of_integers(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _unless_channels_last(rule: Callable[..., Any], tensors: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-    """Inductor's rule for a `cat` of one tensor with itself gives a contiguous result."""
-    return NotImplemented if all(map(counts_as_channels_last, tensors)) else rule(tensors, *args, **kwargs)
+    """In eager a `cat` is contiguous unless all its inputs count as channels-last. Inductor's rule follows neither."""
+    result = NotImplemented if all(map(counts_as_channels_last, tensors)) else rule(tensors, *args, **kwargs)
+    return result if result is NotImplemented else result.contiguous()
 
 
 def _view_with_eagers_strides(x: torch.Tensor, shape: Sequence[Any]) -> Any:
@@ -287,6 +288,21 @@ def _break_at(end: Any) -> list[tuple[str, str]]:
 
 def _cause(reason: str) -> str:
     return "Data-dependent branching" if reason.startswith("generic_jump") else reason.strip().partition("\n")[0]
+
+
+def place_of_stream_or_event(call: Node) -> Any:
+    """If the call fetches one: its place in the table that Dynamo fills in front of each graph."""
+    fetches = not _missing and call.target is graph_bytecode_inputs.get_external_object_by_index
+    return call.args[0] if fetches else None
+
+
+def stream_or_event(place: int) -> Any:
+    return graph_bytecode_inputs.get_external_object_by_index(place)
+
+
+def is_backward_subgraph(name: str) -> bool:
+    """By its name in Dynamo's module: whether it is part of an `autograd.Function`'s backward."""
+    return "bwd_body" in name
 
 
 def keep_whole(module: GraphModule) -> None:

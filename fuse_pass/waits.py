@@ -4,50 +4,107 @@ Inductor runs such a graph on one stream, so it is enough to wait around it: in 
 behind for the graph's own. Later releases keep a wait, but may move a write to an input behind it.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
-from .captured import calls, tensors_of
+from . import torch_internals as internals
+from .captured import tensors_of
 
 METHODS = ("synchronize", "wait_stream", "wait_event", "record_event")
-RECORD = "streams.record_event"  # kept, but a wait in front of the graph needs it first
 KEPT = ("streams.synchronize_stream", "streams.synchronize_event", "streams.synchronize_device")
+
+
+class Call(NamedTuple):
+    target: Any  # a function, or the name of a method
+    args: tuple[Any, ...]  # a node stands for an input of the graph, a stream or an event
+
+    def __call__(self, values: dict[Node, Any]) -> None:
+        args: Any = map_arg(self.args, values.__getitem__)
+        if isinstance(self.target, str):
+            getattr(args[0], self.target)(*args[1:])
+        else:
+            self.target(*args)
 
 
 class Waits:
     """Those of Dynamo's graph. A copy to the host in front of one is made blocking, as the graph may read it."""
 
     def __init__(self, module: GraphModule) -> None:
-        dropped: list[Node] = []
-        late: list[Node] = []  # those behind some of the graph's work
+        self.inputs = module.graph.find_nodes(op="placeholder")
+        self.places: dict[Node, int] = {}  # of streams and events, in Dynamo's table
+        self.before: list[Call] = []
+        self.after: list[Call] = []
+        self._recorded: dict[Node, Node] = {}  # for each event that the graph records, the stream
         work: list[Node] = []
-        for node, _ in calls(module):
+        for node in _forward_nodes(module):
             if _is_dropped(node):
-                dropped += [*(earlier for earlier in work if str(earlier.target) == RECORD), node]
+                self._restore(node, late=bool(work))
                 for earlier in work:
                     _block_copy_to_host(earlier)
-                late += [node] * bool(work)
-            elif str(node.target) in KEPT:
-                late += [node] * bool(work)
-            elif str(node.target) == RECORD or tensors_of([node, *node.all_input_nodes]):
+            elif node.op.startswith("call") and tensors_of([node, *node.all_input_nodes]):
                 work.append(node)
-        self.ends = (_alone(dropped, module), _alone(late, module)) if dropped or late else None
+            elif node.op == "call_function":
+                self._note(node, late=bool(work))
+
+    def _note(self, call: Node, late: bool) -> None:
+        """Of a call that torch does not drop."""
+        if (place := internals.place_of_stream_or_event(call)) is not None:
+            self.places[call] = place
+        elif str(call.target) == "streams.record_event":
+            event, stream = ([node for node, place in self.places.items() if place == arg] for arg in call.args)
+            self._recorded.update(zip(event, stream, strict=False))
+        elif str(call.target) in KEPT:
+            self.after += [Call(call.target, call.args)] * late
+
+    def _restore(self, wait: Node, late: bool) -> None:
+        """An event is never recorded early, as the graph may still wait for its last record: its stream stands in."""
+        target = wait.target
+        args: list[Any] = list(map_arg([*wait.args, *wait.kwargs.values()], self._outermost))
+        if target == "record_event":
+            events = [event for event in args[1:] if event is not None]
+            self._recorded |= dict.fromkeys([wait, *events], args[0])
+            wanted = [self.after] if events else []
+        else:
+            wanted = [self.before, self.after] if late else [self.before]
+            if args and isinstance(args[-1], Node) and args[-1] in self._recorded:
+                target, args[-1] = "wait_stream" if target == "wait_event" else target, self._recorded[args[-1]]
+        known = all(arg in self.places or arg in self.inputs for arg in args if isinstance(arg, Node))
+        for calls in wanted if known else ():
+            calls.append(Call(target, tuple(args)))
+
+    def _outermost(self, node: Node) -> Node:
+        """The first node with the same value. A subgraph gets a stream as an input of its own."""
+        value = node.meta.get("example_value")
+        nodes = (*self.inputs, *self.places, *self._recorded) if node.op == "placeholder" else ()
+        return next((other for other in nodes if other.meta.get("example_value") is value), node)
 
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        if not self.ends:
+        if not self.before and not self.after:
             return compiled
-        before, after = self.ends
 
         def run(*args: Any) -> Any:
-            before(*args)
+            # At once, since another thread's call may refill the table.
+            values = {node: internals.stream_or_event(place) for node, place in self.places.items()}
+            values = {node: _as_cuda(value) for node, value in values.items()}
+            values.update(zip(self.inputs, args, strict=True))
+            for call in self.before:
+                call(values)
             results = compiled(*args)
-            after(*args)
+            for call in self.after:
+                call(values)
             return results
 
         return run
+
+
+def _forward_nodes(module: GraphModule) -> Iterator[Node]:
+    """Those of subgraphs come last."""
+    for name, part in module.named_modules():
+        if isinstance(part, GraphModule) and not internals.is_backward_subgraph(name):
+            yield from part.graph.nodes
 
 
 def _is_dropped(node: Node) -> bool:
@@ -60,30 +117,14 @@ def _block_copy_to_host(node: Node) -> None:
     if node.target in ("to", "copy_") and all(result.is_cpu for result in tensors_of([node])):
         if "non_blocking" in node.kwargs:
             node.update_kwarg("non_blocking", False)
-        for place in [place for place, given in enumerate(node.args) if isinstance(given, bool)][:1]:
-            node.update_arg(place, False)
+        else:
+            for place in [place for place in range(2, len(node.args)) if isinstance(node.args[place], bool)][:1]:
+                node.update_arg(place, False)
         node.graph.owning_module.recompile()
 
 
-def _alone(waits: list[Node], module: GraphModule) -> Callable[..., None]:
-    """A function of the graph's inputs that makes only those calls, and those that fetch their streams and events."""
-    graph, copies = Graph(), dict[Node, Node]()
-
-    def copy(node: Node) -> Node:
-        if node not in copies:
-            copies[node] = graph.node_copy(node, copy)
-            if type(stream := node.meta.get("example_value")) is torch.Stream and stream.device.type == "cuda":
-                copies[node] = graph.call_function(_as_cuda, (copies[node],))
-        return copies[node]
-
-    for node in (*module.graph.find_nodes(op="placeholder"), *waits):
-        copy(node)
-    graph.output(None)
-    return GraphModule(torch.nn.Module(), graph).forward
-
-
-def _as_cuda(stream: torch.Stream) -> torch.cuda.Stream:
+def _as_cuda(given: Any) -> Any:
     """Dynamo makes the current stream a plain `torch.Stream`, which does not wait for a `torch.cuda.Event`."""
-    return torch.cuda.Stream(
-        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
-    )
+    if type(given) is not torch.Stream or given.device.type != "cuda":
+        return given
+    return torch.cuda.Stream(stream_id=given.stream_id, device_index=given.device_index, device_type=given.device_type)

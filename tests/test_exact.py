@@ -217,7 +217,14 @@ def test_operators_whose_fake_strides_are_wrong(device):
     assert_exact(fn, [randn(16, 16, dtype=F32) for _ in range(2)], EXACT)
 
 
-BEFORE_A_CONVOLUTION = {"nothing": lambda x: x, "scale": lambda x: x * 2, "cat": lambda x: torch.cat([x, x], 2)}
+BEFORE_A_CONVOLUTION = {
+    "nothing": lambda x: x,
+    "scale": lambda x: x * 2,
+    "cat": lambda x: torch.cat([x, x], 2),
+    "cat_of_samples": lambda x: torch.cat([x, x]),
+    "cat_with_an_empty_tensor": lambda x: torch.cat([x.new_empty(0), x, x], 2),
+    "cat_of_one": lambda x: torch.cat([x]),
+}
 
 
 @pytest.mark.parametrize("step", BEFORE_A_CONVOLUTION)

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import fuse_pass
 
 BACKENDS = pytest.mark.parametrize("how", [{}, {"force": True}, {"exact": True}], ids=["default", "force", "exact"])
+DROPPING = pytest.mark.skipif(torch.__version__ >= "2.12", reason="later releases handle waits themselves")
 CYCLES = 200_000_000  # far longer than the host needs to launch a graph
 
 
@@ -84,6 +85,122 @@ def test_a_wait_with_no_work_beside_it_or_in_a_subgraph(where):
     assert waits
 
 
+@BACKENDS
+def test_one_stream_in_a_graph_its_subgraph_and_a_backward_pass(how):
+    waits, x = [], torch.ones(4, requires_grad=True)
+    stream = watched(lambda: waits.append(None))
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            stream.synchronize()
+            return x * 2
+
+        @staticmethod
+        def backward(context, gradient):
+            stream.synchronize()
+            return gradient * 2
+
+    def fn(x):
+        stream.synchronize()
+        return Double.apply(x)
+
+    compiled = torch.compile(fn, backend=fuse_pass.FusedBackend(**how), fullgraph=True)
+    compiled(x)
+    waits.clear()
+    result = compiled(x)
+    assert len(waits) >= 2
+    assert torch.autograd.grad(result.sum(), x)[0].tolist() == result.tolist() == [2.0] * 4
+
+
+@DROPPING
+def test_another_compiled_call_meanwhile_does_not_change_the_streams():
+    waits, x = [], torch.ones(4)
+
+    def fn(x, stream):
+        y = x + 1
+        stream.synchronize()
+        return y
+
+    compiled, other = torch.compile(fn, backend="fuse_pass"), watched(lambda: None)
+    stream = watched(lambda: None)
+    compiled(x, stream)
+    stream.act = lambda: waits.append(torch.compile(fn, backend="fuse_pass")(x, other))
+    compiled(x, stream)
+    assert len(waits) == 2
+
+
+@DROPPING
+def test_a_true_that_is_copied_is_not_taken_for_non_blocking():
+    stream = watched(lambda: None)
+
+    def fn(x):
+        mask = torch.zeros(4, dtype=torch.bool).copy_(True)
+        stream.synchronize()
+        return x * mask
+
+    assert torch.compile(fn, backend="fuse_pass")(torch.ones(4)).tolist() == [1.0] * 4
+
+
+@DROPPING
+def test_an_event_is_not_recorded_before_the_graph_has_waited_for_it():
+    log, event = [], torch.Event(device="cpu")
+
+    class Logged(Watched):
+        def wait_event(self, event):
+            log.append("wait")
+
+        def record_event(self, event=None):
+            log.append("record")
+
+    stream = Logged(device="cpu")
+    stream.act = lambda: None
+
+    def fn(x):
+        event.wait(stream)
+        event.record(stream)
+        stream.synchronize()
+        return x + 1
+
+    compiled = torch.compile(fn, backend="fuse_pass")
+    compiled(torch.ones(4))
+    log.clear()
+    compiled(torch.ones(4))
+    assert log == ["wait", "record"]
+
+
+@DROPPING
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda side, event: (event.record(side), event.synchronize()),
+        lambda side, event: side.wait_event(side.record_event()),
+        lambda side, event: side.record_event(event).synchronize(),
+    ],
+    ids=["record", "new_event", "given_event"],
+)
+def test_a_wait_for_an_event_that_the_graph_records_is_one_for_its_stream(wait):
+    class Recording(Watched):
+        def record_event(self, event=None):
+            return event or torch.Event(device="cpu")
+
+        def wait_event(self, event):
+            pass
+
+    waits, side, event = [], Recording(device="cpu"), torch.Event(device="cpu")
+    side.act = lambda: waits.append(None)
+
+    def fn(x):
+        wait(side, event)
+        return x + 1
+
+    compiled = torch.compile(fn, backend="fuse_pass", fullgraph=True)
+    compiled(torch.ones(4))
+    waits.clear()
+    compiled(torch.ones(4))
+    assert waits
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 @pytest.mark.parametrize(
@@ -118,6 +235,7 @@ def test_a_slow_copy_on_another_stream_is_waited_for(wait, mode):
         torch.testing.assert_close(compiled(x), work(arriving), rtol=1e-4, atol=1e-4)
 
 
+@DROPPING
 @pytest.mark.gpu
 @pytest.mark.parametrize("reads", [False, True], ids=["returned", "read_in_the_graph"])
 @pytest.mark.parametrize(
