@@ -11,9 +11,16 @@ from fuse_kernels import hardware
 from . import torch_internals as internals
 
 
+def all_nodes(module: GraphModule, backward: bool = True) -> Iterator[Node]:
+    """Those of subgraphs come last. `backward` includes those of an `autograd.Function`'s backward."""
+    for name, part in module.named_modules():
+        if isinstance(part, GraphModule) and (backward or not internals.is_backward_subgraph(name)):
+            yield from part.graph.nodes
+
+
 def calls(module: GraphModule) -> Iterator[tuple[Node, str]]:
     """Each with its name, those of subgraphs included."""
-    for node in (node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes):
+    for node in all_nodes(module):
         if node.op in ("call_function", "call_method"):
             yield node, str(getattr(node.target, "__name__", node.target))
 

@@ -4,14 +4,14 @@ Inductor runs such a graph on one stream, so it is enough to wait around it: in 
 behind for the graph's own. Later releases keep a wait, but may move a write to an input behind it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from . import torch_internals as internals
-from .captured import tensors_of
+from .captured import all_nodes, tensors_of
 
 METHODS = ("synchronize", "wait_stream", "wait_event", "record_event")
 KEPT = ("streams.synchronize_stream", "streams.synchronize_event", "streams.synchronize_device")
@@ -38,16 +38,18 @@ class Waits:
         self.before: list[Call] = []
         self.after: list[Call] = []
         self._recorded: dict[Node, Node] = {}  # for each event that the graph records, the stream
-        work: list[Node] = []
-        for node in _forward_nodes(module):
+        late = False  # whether the graph has done any work yet
+        copies: list[Node] = []  # since the last wait
+        for node in all_nodes(module, backward=False):
             if _is_dropped(node):
-                self._restore(node, late=bool(work))
-                for earlier in work:
-                    _block_copy_to_host(earlier)
-            elif node.op.startswith("call") and tensors_of([node, *node.all_input_nodes]):
-                work.append(node)
-            elif node.op == "call_function":
-                self._note(node, late=bool(work))
+                self._restore(node, late)
+                while copies:
+                    _block_copy_to_host(copies.pop())
+            elif node.op.startswith("call"):
+                self._note(node, late)
+                late = late or bool(tensors_of([node, *node.all_input_nodes]))
+                if node.target in ("to", "copy_"):
+                    copies.append(node)
 
     def _note(self, call: Node, late: bool) -> None:
         """Of a call that torch does not drop."""
@@ -84,12 +86,14 @@ class Waits:
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         if not self.before and not self.after:
             return compiled
+        given = {arg for call in (*self.before, *self.after) for arg in call.args if isinstance(arg, Node)}
+        inputs = {node: place for place, node in enumerate(self.inputs) if node in given}
 
         def run(*args: Any) -> Any:
             # At once, since another thread's call may refill the table.
             values = {node: internals.stream_or_event(place) for node, place in self.places.items()}
             values = {node: _as_cuda(value) for node, value in values.items()}
-            values.update(zip(self.inputs, args, strict=True))
+            values |= {node: args[place] for node, place in inputs.items()}
             for call in self.before:
                 call(values)
             results = compiled(*args)
@@ -100,13 +104,6 @@ class Waits:
         return run
 
 
-def _forward_nodes(module: GraphModule) -> Iterator[Node]:
-    """Those of subgraphs come last."""
-    for name, part in module.named_modules():
-        if isinstance(part, GraphModule) and not internals.is_backward_subgraph(name):
-            yield from part.graph.nodes
-
-
 def _is_dropped(node: Node) -> bool:
     if node.op == "call_method" and node.target in METHODS:
         return isinstance(node.all_input_nodes[0].meta.get("example_value"), torch.Stream | torch.Event)
@@ -114,7 +111,7 @@ def _is_dropped(node: Node) -> bool:
 
 
 def _block_copy_to_host(node: Node) -> None:
-    if node.target in ("to", "copy_") and all(result.is_cpu for result in tensors_of([node])):
+    if all(result.is_cpu for result in tensors_of([node])):
         if "non_blocking" in node.kwargs:
             node.update_kwarg("non_blocking", False)
         else:
