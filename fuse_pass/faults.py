@@ -45,6 +45,14 @@ def warn(report: Report, rival: str = "Inductor") -> None:
         warnings.warn(warning, stacklevel=2)
 
 
+def warn_of_lost_wait(method: str) -> None:
+    message = (
+        f"torch drops a call of {method} from this graph, and fuse_pass cannot tell which stream or event it is for. "
+        "Move the call out of the compiled function, or into one under torch.compiler.disable."
+    )
+    warnings.warn(message, FusePassWarning, stacklevel=2)
+
+
 @functools.cache
 def warn_if_untested() -> None:
     if not TESTED[0] <= tuple(map(int, torch.__version__.split(".")[:2])) <= TESTED[1]:

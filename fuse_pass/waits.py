@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from . import faults
 from . import torch_internals as internals
 from .captured import all_nodes, tensors_of
 
@@ -73,9 +74,11 @@ class Waits:
             wanted = [self.before, self.after] if late else [self.before]
             if args and isinstance(args[-1], Node) and args[-1] in self._recorded:
                 target, args[-1] = "wait_stream" if target == "wait_event" else target, self._recorded[args[-1]]
-        known = all(arg in self.places or arg in self.inputs for arg in args if isinstance(arg, Node))
-        for calls in wanted if known else ():
-            calls.append(Call(target, tuple(args)))
+        if all(arg in self.places or arg in self.inputs for arg in args if isinstance(arg, Node)):
+            for calls in wanted:
+                calls.append(Call(target, tuple(args)))
+        elif wanted:
+            faults.warn_of_lost_wait(str(wait.target))
 
     def _outermost(self, node: Node) -> Node:
         """The first node with the same value. A subgraph gets a stream as an input of its own."""

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fuse_pass
+from fuse_pass.faults import FusePassWarning
 
 BACKENDS = pytest.mark.parametrize("how", [{}, {"force": True}, {"exact": True}], ids=["default", "force", "exact"])
 DROPPING = pytest.mark.skipif(torch.__version__ >= "2.12", reason="later releases handle waits themselves")
@@ -199,6 +200,24 @@ def test_a_wait_for_an_event_that_the_graph_records_is_one_for_its_stream(wait):
     waits.clear()
     compiled(torch.ones(4))
     assert waits
+
+
+@DROPPING
+def test_a_wait_that_cannot_be_restored_is_warned_of():
+    stream = watched(lambda: None)
+
+    def fn(x):
+        stream.synchronize()
+        return x + 1
+
+    def backend(module, inputs):
+        (wait,) = module.graph.find_nodes(op="call_method", target="synchronize")
+        wait.args[0].target = lambda place: stream  # as if the graph made the stream itself
+        module.recompile()
+        return fuse_pass.fused_backend(module, inputs)
+
+    with pytest.warns(FusePassWarning, match="drops a call of synchronize"):
+        assert torch.compile(fn, backend=backend)(torch.ones(4)).tolist() == [2.0] * 4
 
 
 @pytest.mark.gpu
