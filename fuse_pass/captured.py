@@ -12,15 +12,18 @@ from . import torch_internals as internals
 
 
 def all_nodes(module: GraphModule, backward: bool = True) -> Iterator[Node]:
-    """Those of subgraphs come last. `backward` includes those of an `autograd.Function`'s backward."""
-    for name, part in module.named_modules():
-        if isinstance(part, GraphModule) and (backward or not internals.is_backward_subgraph(name)):
-            yield from part.graph.nodes
+    """In the program's order: a subgraph's at each call of it. `backward` includes an `autograd.Function`'s."""
+    parts = {name: part for name, part in module.named_modules(remove_duplicate=False) if isinstance(part, GraphModule)}
+    for node in module.graph.nodes:
+        for name in (str(given.target) for given in node.all_input_nodes if given.op == "get_attr"):
+            if name in parts and (backward or not internals.is_backward_subgraph(name)):
+                yield from all_nodes(parts[name], backward)
+        yield node
 
 
 def calls(module: GraphModule) -> Iterator[tuple[Node, str]]:
-    """Each with its name, those of subgraphs included."""
-    for node in all_nodes(module):
+    """Each once and with its name, those of subgraphs included."""
+    for node in dict.fromkeys(all_nodes(module)):
         if node.op in ("call_function", "call_method"):
             yield node, str(getattr(node.target, "__name__", node.target))
 

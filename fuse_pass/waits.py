@@ -4,7 +4,7 @@ Inductor runs such a graph on one stream, so it is enough to wait around it: in 
 behind for the graph's own. Later releases keep a wait, but may move a write to an input behind it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,7 @@ class Waits:
         self.before: list[Call] = []
         self.after: list[Call] = []
         self._recorded: dict[Node, Node] = {}  # for each event that the graph records, the stream
+        self._postponed: set[Node] = set()  # the events that are recorded behind the graph
         late = False  # whether the graph has done any work yet
         copies: list[Node] = []  # since the last wait
         for node in all_nodes(module, backward=False):
@@ -57,10 +58,18 @@ class Waits:
         if (place := internals.place_of_stream_or_event(call)) is not None:
             self.places[call] = place
         elif str(call.target) == "streams.record_event":
-            event, stream = ([node for node, place in self.places.items() if place == arg] for arg in call.args)
-            self._recorded.update(zip(event, stream, strict=False))
+            self._recorded.update(self._events_and_streams(call))
+        elif str(call.target) == "streams.wait_event":
+            for event, stream in self._events_and_streams(call):
+                if event in self._postponed:
+                    self._add(Call("wait_stream", (stream, self._recorded[event])), early=True, late=late)
         elif str(call.target) in KEPT:
             self.after += [Call(call.target, call.args)] * late
+
+    def _events_and_streams(self, call: Node) -> Iterator[tuple[Node, Node]]:
+        """Of an operator that is given their places."""
+        events, streams = ([node for node, place in self.places.items() if place == arg] for arg in call.args)
+        return zip(events, streams, strict=False)
 
     def _restore(self, wait: Node, late: bool) -> None:
         """An event is never recorded early, as the graph may still wait for its last record: its stream stands in."""
@@ -69,16 +78,20 @@ class Waits:
         if target == "record_event":
             events = [event for event in args[1:] if event is not None]
             self._recorded |= dict.fromkeys([wait, *events], args[0])
-            wanted = [self.after] if events else []
+            self._postponed.update(events)
+            # In place of a new event, the code behind the graph gets the one that Dynamo made as it traced.
+            self._add(Call(target, (args[0], *(events or [wait.meta.get("example_value")]))), early=False, late=True)
         else:
-            wanted = [self.before, self.after] if late else [self.before]
             if args and isinstance(args[-1], Node) and args[-1] in self._recorded:
                 target, args[-1] = "wait_stream" if target == "wait_event" else target, self._recorded[args[-1]]
-        if all(arg in self.places or arg in self.inputs for arg in args if isinstance(arg, Node)):
-            for calls in wanted:
-                calls.append(Call(target, tuple(args)))
-        elif wanted:
-            faults.warn_of_lost_wait(str(wait.target))
+            self._add(Call(target, tuple(args)), early=True, late=late)
+
+    def _add(self, call: Call, early: bool, late: bool) -> None:
+        if all(arg in self.places or arg in self.inputs for arg in call.args if isinstance(arg, Node)):
+            self.before += [call] * early
+            self.after += [call] * late
+        else:
+            faults.warn_of_lost_wait(str(call.target))
 
     def _outermost(self, node: Node) -> Node:
         """The first node with the same value. A subgraph gets a stream as an input of its own."""

@@ -202,6 +202,105 @@ def test_a_wait_for_an_event_that_the_graph_records_is_one_for_its_stream(wait):
     assert waits
 
 
+class Noting(torch.Stream):
+    """Notes in `log` what it is asked to do, and for which stream or event."""
+
+    def record_event(self, event=None):
+        event = event or torch.Event(device="cpu")
+        self.log.append(("record", id(event)))
+        return event
+
+    def wait_event(self, event):
+        self.log.append(("event", id(event)))
+
+    def wait_stream(self, stream):
+        self.log.append(("stream", id(stream)))
+
+
+def two_streams():
+    log, main, side = [], Noting(device="cpu"), Noting(device="cpu")
+    main.log = side.log = log
+    return log, main, side
+
+
+def second_call(fn, log, backend="fuse_pass"):
+    compiled = torch.compile(fn, backend=backend)
+    compiled(torch.ones(4))
+    log.clear()
+    return compiled(torch.ones(4))
+
+
+@DROPPING
+@BACKENDS
+def test_a_new_event_that_is_returned_is_recorded_in_each_call(how):
+    log, _, side = two_streams()
+    _, event = second_call(lambda x: (x + 1, side.record_event()), log, fuse_pass.FusedBackend(**how))
+    assert log == [("record", id(event))]
+
+
+@DROPPING
+def test_a_new_event_is_recorded_before_the_next_graph_waits_for_it():
+    log, main, side = two_streams()
+
+    def fn(x):
+        event, y = side.record_event(), x + 1
+        torch._dynamo.graph_break()
+        main.wait_event(event)
+        return y * 2
+
+    second_call(fn, log)
+    assert log == [("record", log[0][1]), ("event", log[0][1])]
+
+
+@DROPPING
+def test_an_events_own_wait_behind_a_streams_record_waits_for_that_stream():
+    (log, main, side), event = two_streams(), torch.Event(device="cpu")
+
+    def fn(x):
+        side.record_event(event)
+        event.wait(main)
+        return x + 1
+
+    second_call(fn, log)
+    assert log[0] == ("stream", id(side))
+
+
+@DROPPING
+@pytest.mark.parametrize("inside", ["record", "wait"])
+def test_a_subgraphs_record_or_wait_comes_before_what_follows_the_subgraph(inside):
+    (log, main, side), event = two_streams(), torch.Event(device="cpu")
+    steps = [lambda: side.record_event(event), lambda: main.wait_event(event)]
+    first, second = steps if inside == "record" else reversed(steps)
+
+    def fn(x):
+        main.wait_event(event)  # Dynamo cannot trace an event that a subgraph is the first to use
+        y = checkpoint(lambda x: (first(), x + 1)[1], x, use_reentrant=False)
+        second()
+        return y
+
+    second_call(fn, log)
+    assert log[1] == (("stream", id(side)) if inside == "record" else ("event", id(event)))
+
+
+@DROPPING
+def test_a_subgraphs_copy_to_the_host_is_done_before_a_later_wait():
+    stream, blocking = watched(lambda: None), []
+
+    def fn(x):
+        y = checkpoint(lambda x: (x + 1).to("cpu", torch.float64, non_blocking=True), x, use_reentrant=False)
+        stream.synchronize()
+        return y + 1
+
+    def backend(module, inputs):
+        compiled = fuse_pass.fused_backend(module, inputs)
+        copies = module.wrap_body_0.graph.find_nodes(op="call_method", target="to")
+        blocking.extend(not copy.kwargs["non_blocking"] for copy in copies)
+        return compiled
+
+    assert torch.compile(fn, backend=backend)(torch.ones(4)).tolist() == [3.0] * 4
+    assert blocking == [True]
+
+
 @DROPPING
 def test_a_wait_that_cannot_be_restored_is_warned_of():
     stream = watched(lambda: None)
