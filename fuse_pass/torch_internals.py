@@ -36,7 +36,11 @@ try:  # stock Inductor needs none of these
     from torch._inductor.graph import GraphLowering
     from torch._inductor.utils import convert_shape_to_symint
     from torch._inductor.virtualized import V
-    from torch._prims_common import are_strides_like_channels_last_or_false, suggest_memory_format
+    from torch._prims_common import (
+        are_strides_like_channels_last_or_false,
+        make_contiguous_strides_for,
+        suggest_memory_format,
+    )
     from torch.utils._sympy.interp import sympy_interp
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 except ImportError as error:
@@ -138,7 +142,15 @@ def _of_integers(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _unless_channels_last(rule: Callable[..., Any], tensors: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
     """In eager a `cat` is contiguous unless all its inputs count as channels-last. Inductor's rule follows neither."""
     result = NotImplemented if all(map(counts_as_channels_last, tensors)) else rule(tensors, *args, **kwargs)
-    return result if result is NotImplemented else result.contiguous()
+    return result if result is NotImplemented else _strictly_contiguous(result)
+
+
+def _strictly_contiguous(x: torch.Tensor) -> torch.Tensor:
+    """`contiguous` leaves the stride of an axis of size 1 as it is, though it may make `x` count as channels-last."""
+    shape, strides = (tuple(map(hint, sizes)) for sizes in (x.shape, x.stride()))
+    if None in shape + strides or strides == make_contiguous_strides_for(shape):
+        return x.contiguous()
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _view_with_eagers_strides(x: torch.Tensor, shape: Sequence[Any]) -> Any:

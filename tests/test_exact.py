@@ -241,6 +241,15 @@ def test_tokens_viewed_as_an_image_are_convolved_in_eagers_layout(samples, dynam
     assert ("runs in eager" in str(report)) == ((samples, step) == (1, "scale"))
 
 
+@pytest.mark.parametrize("shape", [(2, 12, 14, 1), (2, 1, 1, 96)], ids=["one_channel", "one_pixel"])
+def test_a_cat_that_is_both_contiguous_and_channels_last_is_convolved_in_eagers_layout(shape):
+    def fn(x, weight):
+        image = F.conv2d(torch.cat([x.new_empty(0), x], 2), weight, padding=1)
+        return image, torch.linalg.vector_norm(image, dim=1)
+
+    assert_exact(fn, [randn(*shape, dtype=F32).permute(0, 3, 1, 2), randn(96, shape[-1], 3, 3, dtype=F32)], EXACT)
+
+
 def test_an_image_decoder_with_attention_has_eagers_bits_for_one_sample(device):
     from diffusers import AutoencoderKL
 
