@@ -62,7 +62,7 @@ class Comparison:
         if not found:
             return "No site was found; the comparison's report has the near misses and graph breaks."
         if not fused:
-            return f"None of {found} sites was fused; print the comparison's report for the reasons."
+            return f"No site was fused, of {found} found; print the comparison's report for the reasons."
         speed = "ties with" if abs(self.speedup - 1) <= NOISE else f"is {self.speedup:.2f}x as fast as"
         return f"fuse_pass {speed} stock Inductor, with {fused} of {found} sites fused."
 

@@ -24,6 +24,7 @@ from .options import LAYOUT, NORM_ACT, Options
 from .policy import Decision
 from .real_tables import RealTables
 from .report import Report, source_line
+from .tables import counted
 
 Recogniser = Callable[[Node, Collection[Node]], RowSite | None]
 Found = TypeVar("Found")
@@ -180,6 +181,6 @@ class _Pass:
             for node in self._unclaimed():
                 if (site := upsampling.site_at(node)) and layout.feeds_convolution(site.end):
                     upsamplings += self._may_change_layout(node) and self._attempt(site).fuse
-            converted = layout.convert(self.editor)
-            self.account.note(f"layout: {converted} convolutions and {upsamplings} upsamplings made channels-last")
+            converted = counted(layout.convert(self.editor), "convolution")
+            self.account.note(f"layout: {converted} and {counted(upsamplings, 'upsampling')} made channels-last")
         layout.propagate(self.editor)

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 from .backend import FusedBackend, fused_backend
 from .recording import Gaps, record
 from .report import Report, joined
+from .tables import counted
 
 _REPORTS: list[Report] = []  # one a graph, from every thread
 _GAPS = Gaps()
@@ -70,5 +71,4 @@ def summary() -> str | None:
     report = joined([*_REPORTS, _GAPS.finish(_REPORTS)])
     if not (_REPORTS or report.graph_breaks):
         return None
-    graphs = f"{len(_REPORTS)} graph{'s' * (len(_REPORTS) != 1)}"
-    return f"fuse-pass: {graphs} compiled in process {os.getpid()}\n{report}"
+    return f"fuse-pass: {counted(len(_REPORTS), 'graph')} compiled in process {os.getpid()}\n{report}"

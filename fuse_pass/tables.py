@@ -1,4 +1,4 @@
-"""Plain-text tables."""
+"""Plain-text tables and figures."""
 
 from collections.abc import Sequence
 
@@ -22,3 +22,7 @@ def size(count: float) -> str:
     """Of bytes."""
     unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if count >= pair[0]), (1e3, "kB"))
     return f"{count / unit:.1f} {name}" if count else "-"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

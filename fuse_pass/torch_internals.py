@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import re
 import sys
 import threading
 import warnings
@@ -299,6 +300,8 @@ def _break_at(end: Any) -> list[tuple[str, str]]:
 
 
 def _cause(reason: str) -> str:
+    if builtin := re.search(r"how to trace builtin operator (`\w+`)", reason):
+        return f"A call of {builtin[1]} that Dynamo cannot trace"
     return "Data-dependent branching" if reason.startswith("generic_jump") else reason.strip().partition("\n")[0]
 
 

@@ -158,6 +158,7 @@ def test_a_break_that_two_functions_meet_is_named_once(before, compiled_earlier)
     for report in (recorded, fuse_pass.explain(fn, x), fuse_pass.explain(fn, x)):
         (entry,) = report.graph_breaks
         assert (entry.source, entry.eager) == (f"{__file__}:{printing.__code__.co_firstlineno + 1}", False)
+        assert "`print`" in entry.reason
 
 
 def test_explain_does_not_use_up_the_recompile_limit():
