@@ -315,6 +315,12 @@ def stream_or_event(place: int) -> Any:
     return graph_bytecode_inputs.get_external_object_by_index(place)
 
 
+def outlives_the_graph(event: Any) -> bool:
+    """From a backend, of an event that Dynamo made as it traced: whether the code behind the graph gets that one."""
+    tracer = None if _missing else getattr(symbolic_convert.tls, "current_tx", None)
+    return tracer is not None and any(f"_{id(event)}_" in name for name in tracer.output.installed_globals)
+
+
 def is_backward_subgraph(name: str) -> bool:
     """By its name in Dynamo's module: whether it is part of an `autograd.Function`'s backward."""
     return "bwd_body" in name

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from . import faults
 from . import torch_internals as internals
-from .captured import all_nodes, tensors_of
+from .captured import all_nodes, argument, tensors_of
 
 METHODS = ("synchronize", "wait_stream", "wait_event", "record_event")
 KEPT = ("streams.synchronize_stream", "streams.synchronize_event", "streams.synchronize_device")
@@ -34,12 +34,14 @@ class Waits:
     """Those of Dynamo's graph. A copy to the host in front of one is made blocking, as the graph may read it."""
 
     def __init__(self, module: GraphModule) -> None:
+        self._graph = module.graph
         self.inputs = module.graph.find_nodes(op="placeholder")
         self.places: dict[Node, int] = {}  # of streams and events, in Dynamo's table
         self.before: list[Call] = []
         self.after: list[Call] = []
         self._recorded: dict[Node, Node] = {}  # for each event that the graph records, the stream
         self._postponed: set[Node] = set()  # the events that are recorded behind the graph
+        self._unsure: set[Node] = set()  # those that a subgraph records, which may be a branch that is not taken
         late = False  # whether the graph has done any work yet
         copies: list[Node] = []  # since the last wait
         for node in all_nodes(module, backward=False):
@@ -58,7 +60,10 @@ class Waits:
         if (place := internals.place_of_stream_or_event(call)) is not None:
             self.places[call] = place
         elif str(call.target) == "streams.record_event":
-            self._recorded.update(self._events_and_streams(call))
+            for event, stream in self._events_and_streams(call):
+                self._mark(event, stream, call)
+                if event in self._postponed:  # this record must stay the last
+                    self._postpone(event, stream)
         elif str(call.target) == "streams.wait_event":
             for event, stream in self._events_and_streams(call):
                 if event in self._postponed:
@@ -73,18 +78,30 @@ class Waits:
 
     def _restore(self, wait: Node, late: bool) -> None:
         """An event is never recorded early, as the graph may still wait for its last record: its stream stands in."""
-        target = wait.target
         args: list[Any] = list(map_arg([*wait.args, *wait.kwargs.values()], self._outermost))
-        if target == "record_event":
-            events = [event for event in args[1:] if event is not None]
-            self._recorded |= dict.fromkeys([wait, *events], args[0])
-            self._postponed.update(events)
-            # In place of a new event, the code behind the graph gets the one that Dynamo made as it traced.
-            self._add(Call(target, (args[0], *(events or [wait.meta.get("example_value")]))), early=False, late=True)
-        else:
-            if args and isinstance(args[-1], Node) and args[-1] in self._recorded:
-                target, args[-1] = "wait_stream" if target == "wait_event" else target, self._recorded[args[-1]]
-            self._add(Call(target, tuple(args)), early=True, late=late)
+        if wait.target == "record_event":
+            given = args[1] if len(args) > 1 else None
+            self._mark(given or wait, args[0], wait)
+            if given:
+                self._postpone(given, args[0])
+            elif internals.outlives_the_graph(new := wait.meta["example_value"]):
+                self._add(Call("record_event", (args[0], new)), early=False, late=True)
+            return
+        event = args[-1] if args and isinstance(args[-1], Node) else None
+        if event in self._recorded:
+            target = "wait_stream" if wait.target == "wait_event" else wait.target
+            self._add(Call(target, (*args[:-1], self._recorded[event])), early=True, late=late)
+        if event not in self._recorded or (event in self._unsure and event.target != "record_event"):
+            self._add(Call(wait.target, tuple(args)), early=True, late=late)
+
+    def _mark(self, event: Node, stream: Node, record: Node) -> None:
+        self._recorded[event] = stream
+        if record.graph is not self._graph:
+            self._unsure.add(event)
+
+    def _postpone(self, event: Node, stream: Node) -> None:
+        self._postponed.add(event)
+        self._add(Call("record_event", (stream, event)), early=False, late=True)
 
     def _add(self, call: Call, early: bool, late: bool) -> None:
         if all(arg in self.places or arg in self.inputs for arg in call.args if isinstance(arg, Node)):
@@ -95,6 +112,8 @@ class Waits:
 
     def _outermost(self, node: Node) -> Node:
         """The first node with the same value. A subgraph gets a stream as an input of its own."""
+        if node.target == "record_event" and (given := argument(node, 1, "event")):
+            return self._outermost(given)
         value = node.meta.get("example_value")
         nodes = (*self.inputs, *self.places, *self._recorded) if node.op == "placeholder" else ()
         return next((other for other in nodes if other.meta.get("example_value") is value), node)

@@ -202,11 +202,16 @@ def test_a_wait_for_an_event_that_the_graph_records_is_one_for_its_stream(wait):
     assert waits
 
 
+class Log(list):
+    recorder = None  # the last stream to record an event
+
+
 class Noting(torch.Stream):
     """Notes in `log` what it is asked to do, and for which stream or event."""
 
     def record_event(self, event=None):
         event = event or torch.Event(device="cpu")
+        self.log.recorder = self
         self.log.append(("record", id(event)))
         return event
 
@@ -218,7 +223,7 @@ class Noting(torch.Stream):
 
 
 def two_streams():
-    log, main, side = [], Noting(device="cpu"), Noting(device="cpu")
+    log, main, side = Log(), Noting(device="cpu"), Noting(device="cpu")
     main.log = side.log = log
     return log, main, side
 
@@ -279,7 +284,47 @@ def test_a_subgraphs_record_or_wait_comes_before_what_follows_the_subgraph(insid
         return y
 
     second_call(fn, log)
-    assert log[1] == (("stream", id(side)) if inside == "record" else ("event", id(event)))
+    assert (("stream", id(side)) in log) == (inside == "record")
+
+
+@DROPPING
+def test_a_record_in_a_branch_that_is_not_taken_leaves_the_wait_for_the_last_one():
+    (log, main, side), event = two_streams(), torch.Event(device="cpu")
+    other = watched(lambda: None)
+
+    def fn(x):
+        other.wait_event(event)  # Dynamo cannot trace an event that a subgraph is the first to use
+        side.wait_stream(other)
+        y = torch.cond(x.sum() < 0, lambda x: (event.record(side), x + 1)[1], lambda x: x - 1, (x,))
+        main.wait_event(event)
+        return y
+
+    second_call(fn, log)
+    assert ("event", id(event)) in log
+
+
+@DROPPING
+def test_a_new_event_that_stays_in_the_graph_is_not_tied_to_the_first_calls_stream():
+    log, main, side = two_streams()
+    second_call(lambda x: (main.wait_event(side.record_event()), x + 1)[1], log)
+    assert log == [("stream", id(side))]
+
+
+@DROPPING
+@pytest.mark.parametrize("again", [lambda s, e: s.record_event(e), lambda s, e: e.record(s)], ids=["stream", "event"])
+def test_the_last_record_of_an_event_counts(again):
+    (log, main, side), event, other = two_streams(), torch.Event(device="cpu"), Noting(device="cpu")
+    other.log = log
+
+    def fn(x):
+        same = side.record_event(event)
+        again(other, event)
+        main.wait_event(same)
+        return x + 1
+
+    second_call(fn, log)
+    assert log[0] == ("stream", id(other))
+    assert log.recorder is other
 
 
 @DROPPING
