@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
-from fuse_kernels.sizes import channels_last, hint, is_dense
+from fuse_kernels.sizes import channels_last, hint, is_dense, same_shape
 from fuse_patterns.nodes import arguments, aten, is_tensor, is_view, value
 
 from . import torch_internals as internals
@@ -47,7 +47,7 @@ def check(graph: Graph) -> None:
     """Of the traced graph. Inductor keeps neither the order of two draws nor one that nothing uses."""
     if any(node.target in (aten._linalg_svd.default, aten._linalg_eigh.default) for node in graph.nodes):
         raise EagerOnly("tracing can change the algorithm for singular values and eigenvalues")
-    if any(map(_may_have_another_format, graph.nodes)):
+    if any(_may_have_another_format(node) or _reads_both_formats(node) for node in graph.nodes):
         raise EagerOnly("tracing cannot tell whether a tensor with an axis of size 1 counts as channels-last")
     draws = list(filter(_draws, graph.nodes))
     if len(draws) > 1 or (draws and not draws[0].users):
@@ -61,6 +61,14 @@ def _may_have_another_format(node: Node) -> bool:
     inputs = [x for x in internals.tensors_in(list(map(value, node.all_input_nodes))) if _lies_channels_last(x)]
     counts = internals.counts_as_channels_last
     return not all(map(counts, inputs)) and counts(value(node))
+
+
+def _reads_both_formats(node: Node) -> bool:
+    """Of a contiguous input that counts as channels-last, eager and tracing each keep one format, by other rules."""
+    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and node.target is not aten.clone.default
+    inputs = internals.tensors_in(list(map(value, node.all_input_nodes))) if pointwise and is_tensor(node) else []
+    both = [x for x in inputs if internals.counts_as_channels_last(x) and is_dense(x, range(x.ndim))]
+    return any(same_shape(x.shape, value(node).shape) for x in both)
 
 
 def _lies_channels_last(x: torch.Tensor) -> bool:

@@ -250,6 +250,18 @@ def test_a_cat_that_is_both_contiguous_and_channels_last_is_convolved_in_eagers_
     assert_exact(fn, [randn(*shape, dtype=F32).permute(0, 3, 1, 2), randn(96, shape[-1], 3, 3, dtype=F32)], EXACT)
 
 
+@pytest.mark.parametrize("shape", [(2, 12, 14, 1), (2, 1, 1, 96)], ids=["one_channel", "one_pixel"])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("step", [lambda x: x * 2, F.silu], ids=["product", "silu"])
+def test_pointwise_work_on_what_is_both_contiguous_and_channels_last_runs_in_eager(step, shape, dynamic):
+    def fn(x, weight):
+        image = F.conv2d(step(x), weight, padding=1)
+        return image, torch.linalg.vector_norm(image, dim=1)
+
+    args = [randn(*shape, dtype=F32).permute(0, 3, 1, 2), randn(96, shape[-1], 3, 3, dtype=F32)]
+    assert "runs in eager" in str(assert_exact(fn, args, EXACT, dynamic=dynamic))
+
+
 def test_an_image_decoder_with_attention_has_eagers_bits_for_one_sample(device):
     from diffusers import AutoencoderKL
 
