@@ -19,7 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from fuse_kernels.sizes import hint, same, same_shape
+from fuse_kernels.sizes import dense_strides, hint, same, same_shape
 from fuse_patterns.nodes import PAD_MODES
 
 _missing: ImportError | None = None
@@ -37,11 +37,7 @@ try:  # stock Inductor needs none of these
     from torch._inductor.graph import GraphLowering
     from torch._inductor.utils import convert_shape_to_symint
     from torch._inductor.virtualized import V
-    from torch._prims_common import (
-        are_strides_like_channels_last_or_false,
-        make_contiguous_strides_for,
-        suggest_memory_format,
-    )
+    from torch._prims_common import are_strides_like_channels_last_or_false, suggest_memory_format
     from torch.utils._sympy.interp import sympy_interp
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 except ImportError as error:
@@ -148,8 +144,8 @@ def _unless_channels_last(rule: Callable[..., Any], tensors: Sequence[torch.Tens
 
 def _strictly_contiguous(x: torch.Tensor) -> torch.Tensor:
     """`contiguous` leaves the stride of an axis of size 1 as it is, though it may make `x` count as channels-last."""
-    shape, strides = (tuple(map(hint, sizes)) for sizes in (x.shape, x.stride()))
-    if None in shape + strides or strides == make_contiguous_strides_for(shape):
+    shape, strides = _hints(x)
+    if None in shape + strides or strides == dense_strides(shape, range(x.ndim)):
         return x.contiguous()
     return x.clone(memory_format=torch.contiguous_format)
 
@@ -317,7 +313,7 @@ def stream_or_event(place: int) -> Any:
 
 def outlives_the_graph(event: Any) -> bool:
     """From a backend, of an event that Dynamo made as it traced: whether the code behind the graph gets that one."""
-    tracer = None if _missing else getattr(symbolic_convert.tls, "current_tx", None)
+    tracer = _tracer()
     return tracer is not None and any(f"_{id(event)}_" in name for name in tracer.output.installed_globals)
 
 
@@ -332,10 +328,15 @@ def keep_whole(module: GraphModule) -> None:
     Before torch 2.13 it does, which splits a video VAE's decoder once its frame cache holds tensors in place of
     markers. Only an input is compared so: a trace that made the tensor itself would go on to unroll every frame.
     """
-    tracer = None if _missing or torch.__version__ >= "2.13" else getattr(symbolic_convert.tls, "current_tx", None)
+    tracer = None if torch.__version__ >= "2.13" else _tracer()
     if tracer and not break_after(module):
         backends, backend = _whole_functions().get(tracer.f_code, []), _backend_of(tracer)
         _whole_functions()[tracer.f_code] = backends if backend in backends else [*backends, backend]
+
+
+def _tracer() -> Any:
+    """From a backend: the one that made the graph, if Dynamo is the caller."""
+    return None if _missing else getattr(symbolic_convert.tls, "current_tx", None)
 
 
 def _backend_of(tracer: Any) -> Any:
@@ -398,9 +399,14 @@ def register_backend(name: str, backend: Any) -> None:
         torch._dynamo.register_backend(functools.partial(backend), name)
 
 
+def _hints(x: torch.Tensor) -> list[list[Any]]:
+    """Of the shape and the strides, with None for one that depends on the data. Hints add no guard."""
+    return [list(map(hint, sizes)) for sizes in (x.shape, x.stride())]
+
+
 def counts_as_channels_last(x: torch.Tensor) -> bool:
     """For the operators that choose a memory format by their input's strides, those of axes of size 1 included."""
-    shape, strides = (list(map(hint, sizes)) for sizes in (x.shape, x.stride()))  # hints add no guard
+    shape, strides = _hints(x)
     return None not in shape + strides and are_strides_like_channels_last_or_false(shape, strides)
 
 

@@ -77,16 +77,22 @@ class Waits:
         return zip(events, streams, strict=False)
 
     def _restore(self, wait: Node, late: bool) -> None:
-        """An event is never recorded early, as the graph may still wait for its last record: its stream stands in."""
         args: list[Any] = list(map_arg([*wait.args, *wait.kwargs.values()], self._outermost))
         if wait.target == "record_event":
-            given = args[1] if len(args) > 1 else None
-            self._mark(given or wait, args[0], wait)
-            if given:
-                self._postpone(given, args[0])
-            elif internals.outlives_the_graph(new := wait.meta["example_value"]):
-                self._add(Call("record_event", (args[0], new)), early=False, late=True)
-            return
+            self._restore_record(wait, *args)
+        else:
+            self._restore_wait(wait, args, late)
+
+    def _restore_record(self, record: Node, stream: Node, event: Node | None = None) -> None:
+        """Never in front of the graph, which may still wait for the event's last record."""
+        self._mark(event or record, stream, record)
+        if event:
+            self._postpone(event, stream)
+        elif internals.outlives_the_graph(new := record.meta["example_value"]):
+            self._add(Call("record_event", (stream, new)), early=False, late=True)
+
+    def _restore_wait(self, wait: Node, args: list[Any], late: bool) -> None:
+        """For an event that the graph records, its stream stands in."""
         event = args[-1] if args and isinstance(args[-1], Node) else None
         if event in self._recorded:
             target = "wait_stream" if wait.target == "wait_event" else wait.target
