@@ -13,11 +13,11 @@ from fuse_kernels.rows.values import (
     CONVERSIONS,
     FP8,
 )
-from fuse_kernels.sizes import hint, same
+from fuse_kernels.sizes import same
 
 from .expressions import arithmetic
 from .integers import is_whole
-from .nodes import arguments, aten, is_cast, is_identity, is_number, is_tensor, source, value
+from .nodes import arguments, aten, depends_on_data, is_cast, is_identity, is_number, is_tensor, source, value
 from .origins import MOVES, is_move
 from .views import move_of
 
@@ -48,7 +48,7 @@ def can_follow(node: Node) -> bool:
             or (whole_op is aten.max.dim and node.args[1] == 0 and can_follow(source(node)))
         )
     tensors = [value(given) for given in (node, *node.all_input_nodes) if is_tensor(given)]
-    if any(hint(size) is None for tensor in tensors for size in tensor.shape):
+    if depends_on_data(node):
         return False
     if is_bytes(node):
         return True
@@ -64,7 +64,8 @@ def can_follow(node: Node) -> bool:
         return False
     if node.target in NORMS or node.target in MOMENTS:
         constants = [given for name, given in arguments(node).items() if name in ("eps", "correction")]
-        return value(source(node)).dtype in CONVERSION_TO and not any(isinstance(c, Node) for c in constants)
+        fits = value(source(node)).dtype in CONVERSION_TO and not same(value(source(node)).numel(), 0)
+        return fits and not any(isinstance(constant, Node) for constant in constants)
     if node.target in GATHERS:
         fits = all(t.device == value(node).device for t in tensors)
         fits &= node.target is not aten.gather.default or all(t.ndim for t in tensors)
@@ -110,8 +111,10 @@ def filling(constant: Node) -> Any:
 
 def why_not_followed(nodes: Collection[Node]) -> str:
     tensors = [value(given) for node in nodes for given in (node, *node.all_input_nodes) if is_tensor(given)]
-    if any(hint(size) is None for tensor in tensors for size in tensor.shape):
+    if any(map(depends_on_data, nodes)):
         return "its size depends on the data"
+    if any(same(tensor.numel(), 0) for tensor in tensors):
+        return "the tensor is empty"
     odd = [tensor.dtype for tensor in tensors if tensor.dtype not in CONVERSION_TO]
     return f"the kernels take e4m3, fp16, bf16, fp32 and fp64, not {odd[0]}" if odd else "it is part of another site"
 

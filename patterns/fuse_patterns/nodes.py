@@ -27,6 +27,7 @@ GENERATED = {
 }
 SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default}
 TAKE_ANY_STRIDES = ("_unsafe_", "_to_copy", "_fused_rms_norm", "_adaptive_avg_pool")  # though private
+WHOLE_COPIES = (aten.copy.default, aten.slice_scatter.default)  # if their source fills the result
 NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
 
 
@@ -112,6 +113,24 @@ def memory_of(node: Node) -> Node:
     while is_view(node):
         node = source(node)
     return node
+
+
+def may_share_memory_with(node: Node) -> Node:
+    """The node whose memory it may be in once Inductor has dropped the copies that change nothing."""
+    while True:
+        if node.target in WHOLE_COPIES and same_shape(value(node.args[1]).shape, value(node).shape):
+            node = node.args[1]  # type: ignore[assignment]
+        elif is_view(node) or is_identity(node):
+            node = source(node)
+        else:
+            return node
+
+
+def depends_on_data(node: Node) -> bool:
+    """Whether a size, a stride or an argument of the call comes from `item()` or the like, and so has no hint."""
+    values = [value(given) for given in (node, *node.all_input_nodes)]
+    sizes = [size for given in values if isinstance(given, torch.Tensor) for size in (*given.shape, *given.stride())]
+    return any(hint(size) is None for size in (*sizes, *(given for given in values if isinstance(given, torch.SymInt))))
 
 
 def is_widening(node: Node) -> bool:

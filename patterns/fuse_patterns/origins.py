@@ -11,7 +11,7 @@ from fuse_kernels.rows.values import Index
 from fuse_kernels.sizes import Size, hint, same
 
 from .indices import Lost, Ranges, Split
-from .nodes import arguments, aten, is_tensor, is_view, prims, source, value
+from .nodes import arguments, aten, depends_on_data, is_tensor, is_view, prims, source, value
 from .views import RESHAPES
 
 At: TypeAlias = tuple[Index, ...]
@@ -152,9 +152,10 @@ MOVES: dict[Any, Callable[[Node, At, Ranges], Origin]] = {
 def is_move(node: Node) -> bool:
     """Whether `origin` knows it. A split counts, though only its parts have elements."""
     if node.target is operator.getitem:
-        return source(node).target in SPLITS
+        return source(node).target in SPLITS and is_move(source(node))
     inputs = [value(given) for given in node.all_input_nodes if is_tensor(given)]
-    return node.target in SPLITS or (node.target in MOVES and all(t.device == value(node).device for t in inputs))
+    known = node.target in SPLITS or (node.target in MOVES and all(t.device == value(node).device for t in inputs))
+    return known and not depends_on_data(node)
 
 
 def origin(node: Node, index: At, ranges: Ranges) -> Origin:
@@ -204,7 +205,4 @@ def viewed_origin(node: Node, index: At, ranges: Ranges) -> Origin | None:
 
 def is_window(node: Node) -> bool:
     """A view whose elements can be found in its argument."""
-    if not (node.op == "call_function" and is_view(node) and is_move(node)):
-        return False
-    viewed = source(source(node)) if node.target is operator.getitem else source(node)
-    return all(hint(size) is not None for given in (node, viewed) if is_tensor(given) for size in value(given).shape)
+    return node.op == "call_function" and is_view(node) and is_move(node)

@@ -1,9 +1,11 @@
 """A site for the row op: a region of the graph, as jobs."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
 from torch.fx import Node
 
 from fuse_kernels.rows.values import Job, Store, lanes_of
@@ -12,7 +14,7 @@ from fuse_kernels.sizes import dimension_order
 from .exact_tracing import ExactTracer
 from .indices import Lost
 from .jobs import against_memory, elements, jobs_of, pieces_of
-from .nodes import aten, can_wait, comes_from, escapes, is_generated, is_identity, users, value
+from .nodes import aten, can_wait, comes_from, escapes, is_generated, is_identity, may_share_memory_with, users, value
 from .regions import can_be_result, cone, main_part, with_operands, writes_of
 from .store_chains import chained
 from .stores import Write
@@ -93,8 +95,17 @@ class RowSite:
 
     def is_one_step(self) -> bool:
         """Whether one op, at the last of its results, can read all of its inputs and supply all of them."""
-        apart = len(set(self.needs)) == len(self.needs)
-        return apart and can_wait(self.results, self.needs, max(self.results), gone=self.nodes)
+        return not self.hazards and can_wait(self.results, self.needs, max(self.results), gone=self.nodes)
+
+    @property
+    def hazards(self) -> set[Node]:
+        """The `bases` whose memory it also reads, or writes twice. One program could then overwrite another's input."""
+        memories = Counter(map(may_share_memory_with, self.needs))
+        return {base for base in self.bases if memories[may_share_memory_with(base)] > 1}
+
+    @property
+    def device(self) -> torch.device:
+        return value(self.results[0]).device
 
 
 def traced(
@@ -107,20 +118,34 @@ def traced(
     ways: dict[Write, set[Node]] = {write: set() for write in writes}
     for write, way in (found for end in ends for found in writes_of(end)):
         ways.setdefault(write, set()).update(way)
-    writes = chained(list(ways), Tracer({node for way in ways.values() for node in way}))
+    device = value(ends[0] if ends else writes[0].node).device
+    writes = chained(list(ways), Tracer({node for way in ways.values() for node in way}, device))
     writes = [write for write in writes if not comes_from(write.base, [*ends, *cores])]
+    while (site := _with_writes(ends, cores, stop, writes, ways, device)).hazards:
+        writes = [write for write in writes if write.base not in site.hazards]
+    if not site.inputs or not site.is_one_step():
+        raise Lost("one of its results is needed before one of its operands is known")
+    return site
+
+
+def _with_writes(
+    ends: Sequence[Node],
+    cores: Sequence[Node],
+    stop: Collection[Node],
+    writes: Sequence[Write],
+    ways: Mapping[Write, set[Node]],
+    device: torch.device,
+) -> RowSite:
+    """`ways` has the nodes from the ends to each write."""
     replaced = {node for write in writes for node in write.nodes}
     on_the_way = [node for write, way in ways.items() if write.node in replaced for node in way]
     main = main_part(cone([*ends, *on_the_way], replaced, stop), [*ends, *cores])
-    tracer = Tracer(with_operands(main, [write.written for write in writes]))
+    tracer = Tracer(with_operands(main, [write.written for write in writes]), device)
     kept = [end for end in ends if not users(end) or any(u not in main and u not in replaced for u in users(end))]
     if not all(map(can_be_result, kept)):
         raise Lost("its result has strides that the op cannot give it")
     jobs, preparing = _jobs(tracer, kept, writes), frozenset(tracer.inside) - main
-    site = RowSite((), frozenset(main | replaced), tuple(kept), tuple(writes), jobs, preparing)
-    if not site.inputs or not site.is_one_step():
-        raise Lost("one of its results is needed before one of its operands is known")
-    return site
+    return RowSite((), frozenset(main | replaced), tuple(kept), tuple(writes), jobs, preparing)
 
 
 def _jobs(tracer: Tracer, ends: Sequence[Node], writes: Sequence[Write]) -> tuple[Job, ...]:
@@ -142,7 +167,7 @@ def exactly(site: RowSite) -> RowSite:
         return replace(site, lost="it adds 0, which the op would skip, and which turns -0 into 0")
     written = {node for write in site.writes for node in write.nodes}
     try:
-        jobs = _jobs(ExactTracer(site.nodes - written | site.preparing), site.ends, site.writes)
+        jobs = _jobs(ExactTracer(site.nodes - written | site.preparing, site.device), site.ends, site.writes)
     except Lost as lost:
         return replace(site, lost=str(lost))
     return replace(site, jobs=jobs, exact=True)

@@ -7,12 +7,12 @@ from torch.fx import Node
 
 from fuse_kernels.rows.memory import address
 from fuse_kernels.rows.values import Index, Store
-from fuse_kernels.sizes import Size, hint, is_dense, may_overlap, same
+from fuse_kernels.sizes import Size, is_dense, may_overlap, same
 
 from .following import CONVERSION_TO, indexes_by_position, is_bytes
 from .indices import Lost, Ranges, Split, whole
 from .integers import PagedRanges, by_data
-from .nodes import arguments, aten, is_view, source, users, value
+from .nodes import arguments, aten, depends_on_data, is_view, source, users, value
 from .origins import SCATTERS, At, Origin, along, broadcast, gathered, gathered_shape, is_window, origin, window
 from .tracing import Tracer, byte_of, converted
 from .views import move_of, simplified
@@ -68,7 +68,7 @@ def _is_retyped(node: Node) -> bool:
 
 def _is_strided(node: Node) -> bool:
     """How arguments that are views of one tensor are traced."""
-    if node.target is not aten.as_strided.default or may_overlap(value(node)):
+    if node.target is not aten.as_strided.default or depends_on_data(node) or may_overlap(value(node)):
         return False
     base = value(source(node))
     return base.ndim > 0 and is_dense(base, range(base.ndim)) and same(base.storage_offset(), 0)
@@ -108,7 +108,7 @@ def _undone(step: Node, changed: Node, view: Node) -> Node | None:
     if step.target is aten.as_strided_scatter.default and _is_strided(view):
         same_place = step.args[1] is changed and (source(step), *step.args[2:]) == view.args
         return source(step) if same_place else None
-    if step.target not in SCATTERS or step.args[1] is not changed:
+    if step.target not in SCATTERS or step.args[1] is not changed or depends_on_data(step):
         return None
     ranges, index = _Unsplit([step, view]), tuple(whole(value(view).shape, "v"))
 
@@ -129,7 +129,9 @@ def write_at(node: Node) -> Write | None:
         return None
     written: Node = node.args[WRITTEN[node.target]]  # type: ignore[assignment]
     tensors = [value(given) for given in node.all_input_nodes if hasattr(value(given), "device")]
-    if any(hint(size) is None for tensor in tensors for size in tensor.shape) or not value(node).ndim:
+    if depends_on_data(node) or not value(node).ndim:
+        return None
+    if node.target not in SCATTERS and torch.are_deterministic_algorithms_enabled():  # equal indices would race
         return None
     numbers = all(value(given).dtype in CONVERSION_TO for given in (node, written))
     if not (numbers or (is_bytes(written) and value(node).dtype == torch.uint8)):

@@ -72,10 +72,13 @@ def _total(op: str, terms: list[Value]) -> Value:
 
 
 class Tracer:
-    """Looks inside the nodes of `inside`, and through views. A complex element has one more index: its part."""
+    """Looks inside the nodes of `inside`, and through views. A complex element has one more index: its part.
 
-    def __init__(self, inside: Collection[Node]) -> None:
-        self.inside = inside
+    A scalar on the CPU goes into a kernel on `device`, but no tensor there does.
+    """
+
+    def __init__(self, inside: Collection[Node], device: torch.device) -> None:
+        self.inside, self.device = inside, device
         self.ranges = Ranges(inside)
         self.known: dict[tuple[Node, At, int | None], Value] = {}
 
@@ -87,6 +90,8 @@ class Tracer:
     def _at(self, node: Node, index: At, part: int | None) -> Value:
         if part is not None and not value(node).is_complex():
             return number(0) if part else self.at(node, index)
+        if value(node).device != self.device and not all(map(_is_scalar, node.all_input_nodes)):  # as of a CPU's table
+            return Value("load", node, *([] if part is None else [Index.of(part)]))
         if node not in self.inside:
             if viewed := viewed_origin(node, index, self.ranges):
                 return self.at(*viewed, part)
@@ -191,8 +196,9 @@ class Tracer:
 
     def _mean(self, node: Node, index: At, axes: list[int], term: Callable[[Value], Value], less: float = 0) -> Value:
         count = math.prod(value(node).shape[axis] for axis in axes)
-        divisor = number(count - less) if isinstance(count, int) else Value("size", Index.of(count))
-        divisor = divisor if isinstance(count, int) or not less else Value("sub", divisor, number(less))
+        divisor = number(max(count - less, 0)) if isinstance(count, int) else Value("size", Index.of(count))
+        if less and not isinstance(count, int):
+            divisor = Value("max", Value("sub", divisor, number(less)), number(0))
         return Value("div", self._sum(node, index, axes, term), divisor)
 
     def _variance(self, node: Node, index: At, axes: list[int], mean: Value | None, correction: float = 0) -> Value:
@@ -224,11 +230,16 @@ class Tracer:
         if not given["keepdim"]:
             kept = iter(index)
             index = tuple(Index() if dim in axes else next(kept) for dim in range(rank))
+
+        def cast(term: Value) -> Value:
+            """With a `dtype` argument, the terms are converted first."""
+            return converted(term, value(x).dtype, value(node).dtype)
+
         if whole_op.target is aten.sum.dim_IntList or whole_op.target in MAXIMA:
-            return self._sum(x, index, axes, lambda x: x, "amax" if whole_op.target in MAXIMA else "sum")
+            return self._sum(x, index, axes, cast, "amax" if whole_op.target in MAXIMA else "sum")
         if whole_op.target is LENGTH:
-            return Value("sqrt", self._sum(x, index, axes, lambda x: Value("mul", x, x)))
-        mean = self._mean(x, index, axes, lambda x: x)
+            return Value("sqrt", self._sum(x, index, axes, lambda x: Value("mul", cast(x), cast(x))))
+        mean = self._mean(x, index, axes, cast)
         if whole_op.target is aten.mean.dim or (node is not whole_op and node.args[1] == 1):
             return mean
         return self._variance(x, index, axes, mean, 1 if given["correction"] is None else given["correction"])
@@ -260,6 +271,10 @@ class Tracer:
     def position(self, node: Node, index: At, size: Size) -> Index:
         """An element of an index tensor, for an axis of that size."""
         return in_range(integer_at(node, index, self.ranges), size, self.ranges)
+
+
+def _is_scalar(node: Node) -> bool:
+    return is_tensor(node) and not value(node).ndim
 
 
 def _variable(index: Index) -> Var:

@@ -94,6 +94,8 @@ def _mean(node: Node, x: Node, axes: list[int]) -> Derived | None:
         return None
     if _reduced_axes(reduction) != axes or same_values(source(reduction)) is not x:
         return None
+    if value(start).itemsize < 4 and value(start).dtype != value(x).dtype:  # its `dtype` rounds each term
+        return None
     mean = Derived(start, rounded(MEAN, start), frozenset({reduction, start}))
     return next((found for found in _functions_of(mean, x, axes) if found.node is node), None)
 
@@ -111,13 +113,17 @@ def _origin(node: Node, axes: list[int]) -> Derived:
     return Derived(difference, X)
 
 
+def _degrees_of_freedom(correction: float) -> Expression:
+    return call("max", call("sub", COUNT, correction), 0) if correction > 1 else call("sub", COUNT, correction)
+
+
 def _moment(node: Node, axes: list[int]) -> Moment | None:
     if node.target in VARIANCES:
         result = node if node.target is aten.var.correction else output(node, 0)
         correction = arguments(node)["correction"]
         if result is None or isinstance(correction, Node):
             return None
-        count = COUNT if correction == 0 else call("sub", COUNT, 1 if correction is None else correction)
+        count = COUNT if correction == 0 else _degrees_of_freedom(1 if correction is None else correction)
         variance = Derived(result, rounded(call("div", SUM, count), result), frozenset({node, result}))
         return Moment(same_values(source(node)), variance, CENTRED)
     if node.target is LENGTH:
@@ -133,7 +139,8 @@ def _moment(node: Node, axes: list[int]) -> Moment | None:
         return None
     origins = [_origin(factor, axes) for factor in factors]
     total = Derived(node, rounded(SUMS[node.target], node), frozenset(nodes).union(*(o.nodes for o in origins)))
-    return Moment(origins[0].node, total, origins[0].expression, square)
+    cast = rounded(square, node) if value(node).dtype != value(source(node)).dtype else square  # by its `dtype`
+    return Moment(origins[0].node, total, origins[0].expression, cast)
 
 
 def _numerators(node: Node, axes: list[int]) -> Iterator[tuple[Derived, Expression]]:
