@@ -104,7 +104,7 @@ def pass_alone(work: Workload) -> dict[str, float]:
         row["seconds"] += time.process_time() - start
 
     def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        torch_internals.trace_only(module, inputs, {}, torch_internals.Steps(run))
+        torch_internals.Inductor().trace_only(module, inputs, torch_internals.Steps(run))
         return module
 
     torch.compiler.reset()

@@ -12,4 +12,4 @@ from .recording import record
 
 __all__ = ["FusedBackend", "compare", "explain", "fused_backend", "record"]
 
-torch_internals.register_backend("fuse_pass", fused_backend)
+torch_internals.register_backend("fuse_pass", FusedBackend())

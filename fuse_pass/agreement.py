@@ -23,6 +23,21 @@ def other_bits(got: Tensor, want: Tensor) -> str | None:
     return f"{count} of {want.numel()} values have other bits" if count else None
 
 
+def beyond(got: Tensor, want: Tensor, near: Tensor) -> str | None:
+    """For a whole graph, where roundings add up. `near` is a run that was checked site by site, and shows how far."""
+    if got.is_complex():
+        return beyond(*(torch.view_as_real(x.resolve_conj()) for x in (got, want, near)))
+    if got.layout != torch.strided or not got.numel():
+        return None
+    if got.itemsize == 1 or not got.is_floating_point():
+        count, explained = (int((x.view(BITS[x.itemsize]) != want.view(BITS[x.itemsize])).sum()) for x in (got, near))
+        return f"{count} of its {got.numel()} values" if count > 4 + TIMES_EAGERS_ERROR * explained else None
+    finite, step = want.isfinite() & near.isfinite(), torch.finfo(got.dtype).eps
+    if wrong := int((finite & ~got.isfinite()).sum()):
+        return f"{wrong} values are NaN or infinite"
+    return _too_far(got.double() - want, want, near.double() - want, finite, max(4 * step, STEPS * 2**-23))
+
+
 def difference(got: Tensor, want: Tensor, exact: Tensor | None, before: Tensor | None) -> str | None:
     """`exact` has no roundings, and so shows eager's own error. `before` is a cache without what was written."""
     if want.itemsize == 1:
@@ -35,11 +50,15 @@ def difference(got: Tensor, want: Tensor, exact: Tensor | None, before: Tensor |
     got, want, finite = got.double(), want.double(), want.isfinite()
     if wrong := int((~torch.isclose(got, want, equal_nan=True) & ~(finite & got.isfinite())).sum()):
         return f"{wrong} values are NaN or infinite in only one of them"
+    return _too_far(got - want, want, NEAR_A_QUANTISER * want if exact is None else want - exact, finite, STEPS * step)
+
+
+def _too_far(gaps: Tensor, want: Tensor, errors: Tensor, finite: Tensor, rounding: float) -> str | None:
     for order, name in ((2, "norm"), (torch.inf, "largest element")) if want.numel() else ():
         gap, size, error = (
-            torch.linalg.vector_norm(part.where(finite, 0).nan_to_num(0, 0, 0), order).item()
-            for part in (got - want, want, NEAR_A_QUANTISER * want if exact is None else want - exact)
+            torch.linalg.vector_norm(part.double().where(finite, 0).nan_to_num(0, 0, 0), order).item()
+            for part in (gaps, want, errors)
         )
-        if gap > (allowed := TIMES_EAGERS_ERROR * error + STEPS * step * size):
+        if gap > (allowed := TIMES_EAGERS_ERROR * error + rounding * size):
             return f"the {name} of the difference is {gap:.3g}, and rounding explains {allowed:.3g}"
     return None

@@ -1,31 +1,31 @@
 """The `torch.compile` backend."""
 
+import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from torch.fx import Graph, GraphModule
 
 import fuse_kernels
 import fuse_patterns
+from fuse_kernels.op import source_hash
 
-from . import eager_only, earlier_reads, exact, faults, lowering, pipeline
+from . import eager_only, earlier_reads, exact, faults, lowering, pipeline, verifying_graphs, waits
 from . import torch_internals as internals
 from .captured import has_supported_device, wants_gradients
-from .layout import uses_tf32
+from .layout import library_settings
 from .options import Options, split
 from .recording import break_after, publish, recording
 from .report import Report, joined
-from .waits import Waits
+from .torch_internals import Inductor
 
 
 class FusedBackend:
     """A configured backend for `torch.compile`. An entry in `options=` overrides the argument of the same name.
 
     `force` rewrites every site, on any device, whether or not it pays. `disable` names families to leave alone,
-    or `layout` for the channels-last step. `verify` checks each rewritten site against eager at every call.
+    or `layout` for the channels-last step. `verify` checks each rewritten site and graph against eager at every call.
     `exact` gives eager's bits: by our kernels where that is established, and otherwise by eager's own operators.
     """
 
@@ -36,31 +36,34 @@ class FusedBackend:
     ) -> None:
         self._options = Options().updated(force=force, disable=disable, verify=verify, exact=exact)
 
-    def __call__(
-        self,
-        module: GraphModule,
-        inputs: Sequence[Any],
-        *,
-        mode: str | None = None,
-        options: Mapping[str, Any] | None = None,
-    ) -> Callable[..., Any]:
-        ours, theirs = split(self._options, options or {})
-        settings, training = internals.inductor_settings(mode, theirs), wants_gradients(module)
+    def __call__(self, module: GraphModule, inputs: Sequence[Any], **given: Any) -> Callable[..., Any]:
+        """`given` is what `torch.compile` passes on to a backend: `mode`, `options` and, in newer releases, `name`."""
+        ours, inductor = self._configured(**given)
+        training, compiled, report = wants_gradients(module), None, None
         faults.warn_if_untested()
+        if note := waits.note_on_lost_wait(module):
+            publish(Report(_notes=[note]))
+            return module.forward if internals.must_compile_frame() else internals.run_frame_in_python(note)
         internals.keep_whole(module)
-        waits, compiled, report = Waits(module), None, None
         if ours.exact:
-            settings |= exact.SETTINGS
-            compiled, report = _compile_exactly(module, inputs, settings, ours, training)
-        elif ours.force or (not training and has_supported_device(module)):
-            compiled, report = _compile(module, inputs, settings, ours, training)
-        compiled = compiled or internals.compile_stock(module, inputs, settings)
+            compiled, report = _compile_exactly(module, inputs, inductor, ours, training)
+        elif (ours.force or (not training and has_supported_device(module))) and not inductor.why_no_sites():
+            compiled, report = _compile(module, inputs, inductor, ours, training)
+        compiled = compiled or inductor(module, inputs)
         if recording() and report is None:  # a cache hit, or a graph that went to Inductor untouched
-            report = analyse(module, inputs, settings, ours)
+            report = analyse(module, inputs, inductor, ours)
         if report:
             publish(joined([report, break_after(module)]))
             faults.warn(report, ours.rival)
-        return waits.around(compiled)
+        return internals.for_aot_compile(compiled)
+
+    def _configured(self, options: Mapping[str, Any] | None = None, **given: Any) -> tuple[Options, Inductor]:
+        ours, inductor = split(self._options, options or {}, **given)
+        return ours, inductor.patched(exact.SETTINGS if ours.exact else {})
+
+    def inductor_settings(self, **given: Any) -> dict[str, Any]:
+        """The answer of a compiled function's `get_compiler_config`."""
+        return self._configured(**given)[1].get_compiler_config()
 
     def reset(self) -> None:
         """`torch.compiler.reset()` calls this."""
@@ -81,41 +84,41 @@ fused_backend = FusedBackend()
 
 
 def _compile(
-    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], options: Options, training: bool
+    module: GraphModule, inputs: Sequence[Any], inductor: Inductor, options: Options, training: bool
 ) -> tuple[Callable[..., Any] | None, Report | None]:
     """With our pass. After a fault there is no function, and after a cache hit no report."""
     parts: list[Report] = []
-
     key = None if options.verify else _cache_key(options, training)
-    settings = settings | {"triton.cudagraphs": False} if options.verify else settings
     try:
         internals.require_all()
         lowering.register()
-        compiled = internals.compile_with_pass(
-            module, inputs, settings, _steps(options, training, parts, recording()), key
-        )
+        steps = _steps(options, training, parts, recording())
+        if options.verify:
+            with_checks = inductor.patched({"triton.cudagraphs": False}).with_pass(module, inputs, steps, key)
+            steps = _steps(dataclasses.replace(options, verify=False), training, [], detailed=False)
+        compiled = inductor.with_pass(module, inputs, steps, key)
     except Exception as error:
-        return None, _after(error, options)
+        return None, _after(error, module, inputs, inductor, options)
+    if options.verify:
+        compiled = verifying_graphs.checked(module, compiled, with_checks)
     return compiled, joined(parts) if parts else None
 
 
 def _compile_exactly(
-    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], options: Options, training: bool
+    module: GraphModule, inputs: Sequence[Any], inductor: Inductor, options: Options, training: bool
 ) -> tuple[Callable[..., Any], Report | None]:
     """Stock Inductor would change the bits, so what cannot be compiled stays with eager."""
     if eager_only.split_by_dynamo(module):
         note = "exact: a function runs in eager, since Dynamo may have split a call such as add_ with a factor"
         publish(Report(_notes=[note]))
-        internals.run_frame_in_eager(note)
+        internals.run_frame_in_python(note)
     exact.skip_idle_dropouts(module)
-    call = eager_only.retraced(module)
     try:
-        if reason := "gradients are wanted" if training else call and f"tracing changes the bits of {call}":
-            raise eager_only.EagerOnly(reason)
-        compiled, report = _compile(module, inputs, settings, options, training)
+        eager_only.check_captured(module, inductor, training)
+        compiled, report = _compile(module, inputs, inductor, options, training)
     except eager_only.EagerOnly as why:
         return module.forward, Report(_notes=[f"exact: a graph runs in eager, since {why}"])
-    return compiled or module.forward, report
+    return eager_only.unless_misaligned(module, compiled) if compiled else module.forward, report
 
 
 def _steps(options: Options, training: bool, reports: list[Report], detailed: bool = True) -> internals.Steps:
@@ -130,32 +133,32 @@ def _steps(options: Options, training: bool, reports: list[Report], detailed: bo
     return steps._replace(last=[exact.hand_to_eager], decomposed=exact.DECOMPOSED) if options.exact else steps
 
 
-def analyse(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], options: Options) -> Report:
+def analyse(module: GraphModule, inputs: Sequence[Any], inductor: Inductor, options: Options) -> Report:
     """What a backend with those options would report of a graph."""
     parts: list[Report] = []
     try:
         internals.require_all()
-        internals.trace_only(module, inputs, settings, _steps(options, wants_gradients(module), parts))
+        inductor.trace_only(module, inputs, _steps(options, wants_gradients(module), parts))
     except Exception as error:
-        return _after(error, options)
+        return _after(error, module, inputs, inductor, options)
     return joined(parts)
 
 
-def _after(error: Exception, options: Options) -> Report:
+def _after(
+    error: Exception, module: GraphModule, inputs: Sequence[Any], inductor: Inductor, options: Options
+) -> Report:
     if faults.must_raise(error, options):
         raise error
+    if refusal := inductor.refusal(module, inputs):
+        return Report(_notes=[f"torch itself cannot compile a graph: {faults.summary(refusal)}"])
     return faults.whole_graph(error, options.rival)
 
 
 def _cache_key(options: Options, training: bool) -> str:
     """All that the pass depends on and Inductor's own key lacks."""
-    return repr((_source_hash(), options.force, options.exact, sorted(options.disable), training, uses_tf32()))
+    return repr((_source_hash(), options.force, options.exact, sorted(options.disable), training, library_settings()))
 
 
 @functools.cache
 def _source_hash() -> str:
-    digest = hashlib.sha256()
-    for package in (__file__, fuse_patterns.__file__, fuse_kernels.__file__):
-        for path in sorted(Path(package).parent.rglob("*.py")):
-            digest.update(path.name.encode() + path.read_bytes())
-    return digest.hexdigest()
+    return source_hash(__file__, fuse_patterns.__file__, fuse_kernels.__file__)

@@ -11,21 +11,12 @@ from fuse_kernels import hardware
 from . import torch_internals as internals
 
 
-def all_nodes(module: GraphModule, backward: bool = True) -> Iterator[Node]:
-    """In the program's order: a subgraph's at each call of it. `backward` includes an `autograd.Function`'s."""
-    parts = {name: part for name, part in module.named_modules(remove_duplicate=False) if isinstance(part, GraphModule)}
-    for node in module.graph.nodes:
-        for name in (str(given.target) for given in node.all_input_nodes if given.op == "get_attr"):
-            if name in parts and (backward or not internals.is_backward_subgraph(name)):
-                yield from all_nodes(parts[name], backward)
-        yield node
-
-
 def calls(module: GraphModule) -> Iterator[tuple[Node, str]]:
-    """Each once and with its name, those of subgraphs included."""
-    for node in dict.fromkeys(all_nodes(module)):
-        if node.op in ("call_function", "call_method"):
-            yield node, str(getattr(node.target, "__name__", node.target))
+    """Each with its name, those of subgraphs included."""
+    for part in module.modules():
+        for node in part.graph.nodes if isinstance(part, GraphModule) else ():
+            if node.op in ("call_function", "call_method"):
+                yield node, str(getattr(node.target, "__name__", node.target))
 
 
 def argument(call: Node, place: int, name: str) -> Any:
@@ -42,6 +33,13 @@ def wants_gradients(module: GraphModule) -> bool:
     results = tensors_of(node for node in module.graph.output_node().all_input_nodes if node.op != "placeholder")
     changed = tensors_of(module.graph.find_nodes(op="placeholder")) if torch.is_grad_enabled() else []
     return any(tensor.grad_fn is not None for tensor in results + changed)
+
+
+def written_inputs(module: GraphModule) -> list[Node]:
+    """Those that the graph may change in place. A write through `.data` leaves no trace, so then all count."""
+    unseen = any(name == "_get_data_attr" for _, name in calls(module))
+    inputs = module.graph.find_nodes(op="placeholder")
+    return [node for node in inputs if unseen or any(map(internals.was_written, tensors_of([node])))]
 
 
 def has_supported_device(module: GraphModule) -> bool:

@@ -91,7 +91,7 @@ class _Contender:
         return [tensor.cpu() for tensor in measuring.outputs(self.call())]
 
     def start(self) -> "_Contender":
-        with torch.random.fork_rng(_gpus()), record() as self.report, internals.without_caches():
+        with rewinding.same_random_numbers(), record() as self.report, internals.without_caches():
             began = time.perf_counter()
             self.first = self.outputs()
             self.first_seconds = time.perf_counter() - began
@@ -130,11 +130,11 @@ def _measure(model: Callable[..., Any], arguments: Any, names: Sequence[str]) ->
     tensors = [*weights, *internals.tensors_in(arguments)]
     device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
     # New objects, for which Dynamo has no compiled code yet.
-    stock = functools.partial(internals.compile_stock, settings={})
+    stock = functools.partial(internals.Inductor())
     backends = {"inductor": stock, "fuse_pass": functools.partial(fused_backend)}
     ways = {name: torch.compile(model, backend=backends[name]) for name in names}
     with internals.leaving_no_trace(model, keep_compiled=False), contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(_gpus()))
+        stack.enter_context(rewinding.same_random_numbers())
         stack.callback((state := rewinding.of_model(model)).restore)
         eager = _Contender(functools.partial(_in_eager, model), arguments, state)
         contenders = {name: _Contender(way, arguments, state) for name, way in ways.items()}
@@ -158,10 +158,6 @@ def _in_eager(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Also if it has been compiled."""
     with torch.compiler.set_stance("force_eager"):
         return model(*args, **kwargs)
-
-
-def _gpus() -> list[int]:
-    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
 
 
 def _progress(step: int, doing: str) -> None:

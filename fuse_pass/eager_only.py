@@ -1,14 +1,17 @@
 """Graphs whose bits only eager itself has, so that exact mode does not compile them."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
-from fuse_kernels.sizes import channels_last, hint, is_dense, same_shape
+from fuse_kernels.sizes import channels_last, hint, is_dense, same, same_shape
 from fuse_patterns.nodes import arguments, aten, is_tensor, is_view, value
 
 from . import torch_internals as internals
-from .captured import argument, calls
+from .captured import argument, calls, tensors_of
 
 # Tracing replaces these with other algorithms before any backend has a say.
 RETRACED = {
@@ -22,7 +25,36 @@ class EagerOnly(BaseException):
     """Carries a reason out of Inductor, past the handlers that count an Exception as a failed compilation."""
 
 
-def retraced(module: GraphModule) -> str | None:
+def check_captured(module: GraphModule, inductor: internals.Inductor, training: bool) -> None:
+    """Of Dynamo's graph."""
+    if training:
+        raise EagerOnly("gradients are wanted")
+    if reason := inductor.why_no_passes():
+        raise EagerOnly(reason)
+    if call := _retraced(module):
+        raise EagerOnly(f"tracing changes the bits of {call}")
+
+
+def unless_misaligned(module: GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """A call runs in eager if an input starts between two vectors of 16 bytes, or elsewhere than when it was traced.
+
+    ATen's order of summation depends on that. Inductor has no guard on it, and copies such an input.
+    """
+    traced = [
+        (place, hint(x.storage_offset()) * x.itemsize % 16)
+        for place, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        for x in tensors_of([node])
+        if (x.is_floating_point() or x.is_complex()) and not same(x.numel(), 1)
+    ]
+
+    def run(*args: Any) -> Any:
+        fits = all(internals.address(args[place]) % 16 == offset for place, offset in traced)
+        return (compiled if fits else module.forward)(*args)
+
+    return run
+
+
+def _retraced(module: GraphModule) -> str | None:
     """A call in Dynamo's graph that AOTAutograd would change."""
     for node, name in calls(module):
         if name in RETRACED or name.startswith(tuple(f"upsample_{mode}" for mode in RESAMPLED)):

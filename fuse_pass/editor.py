@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from fuse_kernels.op import Op
 from fuse_kernels.restride import restride
 from fuse_kernels.sizes import dimension_order, is_dense, spans
-from fuse_patterns.nodes import aten, dependents, escapes, is_tensor, is_view, value
+from fuse_patterns.nodes import aten, dependents, escapes, is_tensor, is_view, prims, value
 from fuse_patterns.views import Move
 
 from . import torch_internals as internals
@@ -76,7 +76,9 @@ class Editor:
         return [self.call(before, operator.getitem, node, 1 + index) for index in range(len(targets))]
 
     def on_device(self, before: Node, scalar: Node, device: torch.device) -> Node:
-        """For a Python number that became a tensor."""
+        """For a 0-d tensor on the CPU, as a Python number becomes. A CUDA graph must not capture its value."""
+        if internals.moves_scalars_to_the_gpu():  # Inductor joins this to its own transfer, in front of the graph
+            return self.call(before, prims.device_put.default, scalar, device)
         zero = self.call(before, aten.full.default, [], 0.0, dtype=torch.float32, device=device)
         return self.call(before, aten.add.Tensor, zero, scalar)
 

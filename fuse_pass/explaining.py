@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from . import faults
+from . import faults, waits
 from . import torch_internals as internals
 from .backend import analyse
 from .options import Options
@@ -19,8 +19,12 @@ _REACHED: contextvars.ContextVar[dict[int, Report]] = contextvars.ContextVar("fu
 
 def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """A graph reports when it runs, since Dynamo may have kept it from an earlier `explain`."""
+    if note := waits.note_on_lost_wait(module):
+        report = Report(_notes=[note])
+        _REACHED.get()[id(report)] = report
+        internals.run_frame_in_python(note)
     internals.keep_whole(module)
-    report = joined([analyse(module, inputs, {}, Options()), break_after(module)])
+    report = joined([analyse(module, inputs, internals.Inductor(), Options()), break_after(module)])
     faults.warn(report)
 
     def run(*args: Any) -> Any:

@@ -27,7 +27,11 @@ def reason(error: BaseException) -> str:
     error = getattr(error, "inner_exception", error)
     frames = traceback.extract_tb(error.__traceback__)
     place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
-    return f"a fault in fuse_pass{place}: {type(error).__name__}: {(str(error).splitlines() or [''])[0][:200]}"
+    return f"a fault in fuse_pass{place}: {summary(error)}"
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:200]}"
 
 
 def whole_graph(error: Exception, rival: str) -> Report:
@@ -43,14 +47,6 @@ def warn(report: Report, rival: str = "Inductor") -> None:
         )
         warning.__cause__ = error
         warnings.warn(warning, stacklevel=2)
-
-
-def warn_of_lost_wait(method: str) -> None:
-    message = (
-        f"torch drops a call of {method} from this graph, and fuse_pass cannot tell which stream or event it is for. "
-        "Move the call out of the compiled function, or into one under torch.compiler.disable."
-    )
-    warnings.warn(message, FusePassWarning, stacklevel=2)
 
 
 @functools.cache

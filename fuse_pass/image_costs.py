@@ -9,7 +9,7 @@ from fuse_kernels.group_norm import GroupNorm
 from fuse_kernels.image import ImageOp
 from fuse_kernels.op import FLOATS
 from fuse_kernels.sizes import hint, spans
-from fuse_patterns.nodes import escapes, is_fusible, is_tensor, readers, value
+from fuse_patterns.nodes import depends_on_data, escapes, is_fusible, is_tensor, readers, value
 from fuse_patterns.sites import Site
 
 from .editor import after_moves
@@ -21,7 +21,7 @@ def impossible(site: Site) -> str | None:
     tensors = [value(node) for node in site.nodes if is_tensor(node)]
     if odd := [tensor.dtype for tensor in tensors if tensor.dtype not in FLOATS]:
         return f"the kernels take fp16, bf16 and fp32, not {odd[0]}"
-    if any(hint(size) is None for tensor in tensors for size in tensor.shape):
+    if any(map(depends_on_data, site.nodes)):
         return "its size depends on the data"
     return None
 

@@ -64,10 +64,24 @@ def _last_copy(node: Node) -> Node:
 def _order(node: Node, moves: Moves, source_is_last: bool, layout: Layout) -> list[int]:
     """The memory order, on the op's axes, for the result that replaces `node`."""
     shape = moves[-1].shape if moves else value(node).shape
+    if not (moves or layout.feeds_convolution(node)) and (order := _order_of_copy(node)):
+        return order
     only_seen = escapes(node) and all(map(sees_memory, readers(node)))
     if len(shape) > 2 and not only_seen and (source_is_last or layout.feeds_convolution(node)):
         return channels_last(len(shape))
     return dimension_order(after_moves(value(node), moves))
+
+
+def _order_of_copy(node: Node) -> list[int] | None:
+    """If its only reader copies it into another memory format: the order that leaves that copy nothing to do."""
+    dims = list(range(value(node).ndim))
+    while len(following := users(node)) == 1 and following[0].target is aten.permute.default:
+        node = following[0]
+        dims = [dims[dim] for dim in node.args[1]]  # type: ignore[index, union-attr]
+    copies = (
+        len(following) == 1 and following[0].target is aten.clone.default and "memory_format" in following[0].kwargs
+    )
+    return [dims[dim] for dim in dimension_order(value(following[0]))] if copies else None
 
 
 def _resolved(op: ImageOp, resolve: Any) -> ImageOp:

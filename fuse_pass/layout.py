@@ -41,6 +41,16 @@ def uses_tf32() -> bool:
     return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
+def library_settings() -> tuple[bool, bool]:
+    """Those that the layouts depend on."""
+    return uses_tf32(), torch.backends.cudnn.enabled
+
+
+def may_change_layouts() -> bool:
+    """Without cuDNN a convolution takes ATen's kernels, which gain nothing and give other strides than are traced."""
+    return torch.backends.cudnn.enabled and internals.optimises_layouts()
+
+
 class Layout:
     """Which convolutions are channels-last: `ours` by our choice, `all` with those by Inductor's."""
 

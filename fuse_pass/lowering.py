@@ -12,7 +12,7 @@ import torch
 from fuse_kernels import hardware
 from fuse_kernels.op import OPS, Op
 from fuse_kernels.restride import restride
-from fuse_kernels.rows.op import Rows
+from fuse_kernels.torch_internals import order_inductors_writes
 
 from . import torch_internals as internals
 from .entry import entry_for
@@ -21,13 +21,13 @@ from .entry import entry_for
 def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
     """The op's results, or None to have it called whole."""
     given: Any = kind(*args, **kwargs)  # with Inductor's buffers for tensors
-    for name in kind.mutates:
-        internals.finish_reads(getattr(given, name))
     leaves = internals.tree_leaves(given.arguments())
     device = max((buffer.get_device() for buffer in filter(internals.is_buffer, leaves)), key=lambda d: d.type != "cpu")
     if hardware.unsupported(device):
         return None
     buffers: dict[int, Any] = {}
+    dying = [] if kind.mutates else internals.dying_arguments()
+    spare: list[torch.Tensor] = []
 
     def stand_in(argument: Any) -> Any:
         if isinstance(argument, list | tuple):
@@ -37,6 +37,7 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
         buffer = internals.settled(argument, getattr(given, "order", ()))
         fake = internals.stand_in(buffer)
         buffers[id(fake)] = buffer
+        spare.extend(fake for each in dying if each is argument)
         return fake
 
     def resolve(argument: Any) -> Any:
@@ -48,8 +49,7 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
     if op.no_kernel(device):
         return None
     with internals.planning():
-        count = hardware.multiprocessors(device)
-        plan = op.plan(count, internals.dying_products(1)) if type(op) is Rows else op.plan(count)
+        plan = op.plan(hardware.multiprocessors(device), spare)
     for result, old in plan.overwrites:
         buffers[id(result)] = internals.in_memory_of(buffers[id(old)], result)
     for launch in plan.launches:
@@ -61,6 +61,7 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
 
 @functools.cache
 def register() -> None:
+    order_inductors_writes()
     internals.tell_workers_of_static_launch()
     internals.register_lowering(restride, internals.with_order)
     for kind in OPS.values():

@@ -46,13 +46,17 @@ class Options:
 NAMES = [PREFIX + field.name for field in dataclasses.fields(Options)]
 
 
-def split(defaults: Options, given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
-    """`torch.compile`'s `options`, as ours and Inductor's."""
+def split(defaults: Options, given: Mapping[str, Any], **others: Any) -> tuple[Options, internals.Inductor]:
+    """Our part of `torch.compile`'s `options`, and Inductor with the rest and with its `others` arguments."""
     theirs = {name: value for name, value in given.items() if name not in NAMES}
-    known = internals.inductor_option_names() if theirs else set()
-    for name in theirs:
-        if name.replace("-", "_") not in known:
+    try:
+        inductor = internals.Inductor(options=theirs, **others)
+    except RuntimeError:
+        known = internals.inductor_option_names()
+        for name in (name for name in theirs if name.replace("-", "_") not in known):
             close = difflib.get_close_matches(name, [*NAMES, *known], n=1)
             guess = f" Did you mean {close[0]!r}?" if close else ""
-            raise ValueError(f"unknown option {name!r}.{guess} The options are {', '.join(NAMES)}, and Inductor's.")
-    return defaults.updated(**{name.removeprefix(PREFIX): given[name] for name in NAMES if name in given}), theirs
+            message = f"unknown option {name!r}.{guess} The options are {', '.join(NAMES)}, and Inductor's."
+            raise ValueError(message) from None
+        raise
+    return defaults.updated(**{name.removeprefix(PREFIX): given[name] for name in NAMES if name in given}), inductor

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch.fx import Graph, Node
 
 from fuse_kernels import hardware
+from fuse_kernels.torch_internals import has_our_op
 from fuse_patterns import norm_act, qk_norm_rope, residual_stream, upsampling
 from fuse_patterns.near_misses import NearMiss, near_miss_at
 from fuse_patterns.nodes import value
@@ -15,12 +16,13 @@ from fuse_patterns.plain_arithmetic import is_plain
 from fuse_patterns.row_sites import RowSite, exactly
 from fuse_patterns.sites import Site
 
-from . import faults, image_costs, image_rewrite, masks, policy, row_costs, row_rewrite, verifying
+from . import faults, fresh_outputs, image_costs, image_rewrite, masks, policy, row_costs, row_rewrite, verifying
 from . import torch_internals as internals
 from .account import Account, Anchors
 from .editor import Check, Editor
-from .layout import Layout
+from .layout import Layout, may_change_layouts
 from .options import LAYOUT, NORM_ACT, Options
+from .paired_tables import PairedTables
 from .policy import Decision
 from .real_tables import RealTables
 from .report import Report, source_line
@@ -46,6 +48,8 @@ def run(graph: Graph, options: Options, training: bool, detailed: bool = True) -
     state.row_sites(residual_stream.site_at)
     state.share_masks()
     state.settle_layouts()
+    if has_our_op(graph):
+        fresh_outputs.keep_apart(state.editor)
     graph.lint()
     for miss, source in misses:
         if miss.node not in state.claimed and miss.node not in state.editor.erased:
@@ -60,9 +64,11 @@ def _exactly(site_at: Recogniser, node: Node, claimed: Collection[Node]) -> RowS
 class _Pass:
     def __init__(self, graph: Graph, options: Options, training: bool, account: Account) -> None:
         self.graph, self.options, self.training = graph, options, training
+        self.barred = internals.why_no_sites(graph, options.exact)  # a reason that holds even under `force`
         self.account, self.report, self.editor = account, account.report, Editor(graph)
         self.layout = Layout(graph, self._may_change_layout, training)
         self.tables = RealTables(self.editor, only_moves=options.exact)
+        self.pairs = PairedTables(self.editor)
         self.claimed = internals.backward_nodes(graph) if training else set()
 
     def _unclaimed(self) -> Iterator[Node]:
@@ -109,7 +115,7 @@ class _Pass:
     def _attempt(self, site: Site, anchors: Anchors = ()) -> Decision:
         if self.options.exact:
             return Decision(False, "eager's order of summation is not established for this family")
-        if reason := image_costs.impossible(site):
+        if reason := self.barred or image_costs.impossible(site):
             return Decision(False, reason)
         op = image_rewrite.op_for(site, self.layout)
         fake = image_rewrite.with_fake_tensors(op)
@@ -152,13 +158,13 @@ class _Pass:
             self._insert(waiting)
 
     def _insert(self, site: RowSite) -> None:
-        row_rewrite.insert(self.editor, self.tables, site, self._check(site.anchors))
+        row_rewrite.insert(self.editor, self.tables, self.pairs.halved(site), self._check(site.anchors))
 
     def _decide(self, site: RowSite) -> Decision:
         if site.family in self.options.disable:
             return DISABLED
-        if site.lost:
-            return Decision(False, site.lost)
+        if reason := self.barred or site.lost:
+            return Decision(False, reason)
         op = row_rewrite.with_fake_tensors(site)
         if reason := op.unsupported():
             return Decision(False, reason)
@@ -172,8 +178,8 @@ class _Pass:
             self.account.note(f"masks: {shared} attention layers read an earlier one's")
 
     def _may_change_layout(self, node: Node) -> bool:
-        allowed = not (self.training or self.options.exact) and LAYOUT not in self.options.disable
-        return allowed and (self.options.force or not hardware.unsupported(value(node).device))
+        allowed = not (self.training or self.options.exact or self.barred or LAYOUT in self.options.disable)
+        return allowed and may_change_layouts() and (self.options.force or not hardware.unsupported(value(node).device))
 
     def settle_layouts(self) -> None:
         layout, upsamplings = self.layout, 0

@@ -1,5 +1,6 @@
 """Putting a model and its arguments back as they were, so that every call does the same work."""
 
+import contextlib
 import copy
 from collections.abc import Iterable
 from typing import Any
@@ -56,6 +57,11 @@ def of_model(model: Any) -> Snapshot:
     ]
     containers = [given for given in found.values() if type(given) in (list, dict)]
     return Snapshot([*modules, *containers], [(tensor, tensor.detach().clone()) for tensor in state])
+
+
+def same_random_numbers() -> contextlib.AbstractContextManager[None]:
+    """What is drawn inside is drawn again afterwards."""
+    return torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else [])
 
 
 class _WithoutHistory(torch.overrides.TorchFunctionMode):

@@ -12,6 +12,7 @@ from fuse_kernels.sizes import hint
 from fuse_patterns.jobs import elements
 from fuse_patterns.nodes import (
     ancestors,
+    aten,
     dependents,
     is_fusible,
     is_generated,
@@ -22,6 +23,7 @@ from fuse_patterns.nodes import (
     readers,
     value,
 )
+from fuse_patterns.origins import is_move
 from fuse_patterns.row_sites import COMPLEX_ROTATION, NORM, QUANTISER, ROTATION, RowSite
 from fuse_patterns.sums import has_bias
 
@@ -34,6 +36,7 @@ def costs(site: RowSite, op: Rows, layout: Layout) -> Costs:
     inputs = {memory_of(node) for node in site.inputs}
     split_off = [n for n in inputs if (is_generated(n) or has_bias(n)) and site.nodes.issuperset(_consumers(n, site))]
     feeding = [end for end in site.ends if all(map(is_generated, set(readers(end)) - site.nodes))]
+    read_again = [end for end in site.ends if end not in feeding and _is_read_at_once(site, end)]
 
     def passes(nodes: Iterable[Node]) -> float:
         return sum(numel(node) for node in nodes if 2 * numel(node) > size) / max(size, 1)
@@ -47,8 +50,9 @@ def costs(site: RowSite, op: Rows, layout: Layout) -> Costs:
         drawback = "its rows do not lie along memory"
     if any(value(end).ndim > 3 and layout.feeds_convolution(end) and value(end).stride(1) != 1 for end in site.ends):
         drawback = "its result would have to be transposed for a channels-last convolution"
-    no_kernel, added = op.no_kernel(value(site.results[0]).device), bool(split_off) + len(feeding) - launches
-    return Costs(" + ".join(site.steps), no_kernel, size, saving, passes(split_off), passes(feeding), added, drawback)
+    added = bool(split_off) + len(feeding) + bool(read_again) - launches
+    before, after = passes(split_off), passes(feeding) + passes(read_again) / BARRIER
+    return Costs(" + ".join(site.steps), op.no_kernel(site.device), size, saving, before, after, added, drawback)
 
 
 def should_share_a_launch(first: RowSite, second: RowSite) -> bool:
@@ -86,8 +90,18 @@ def _reads(site: RowSite, end: Node) -> int:
 
 def _read_later(site: RowSite, end: Node) -> bool:
     """Whether a reader waits for a library call that follows the site, and so cannot share the site's kernel."""
-    first, following = min(site.results), {node for node in _destinations([end]) - site.nodes if is_generated(node)}
-    awaited = ancestors(following, lambda given: given > first and is_tensor(given))
+    return _wait_for_a_library(site, filter(is_generated, _destinations([end]) - site.nodes))
+
+
+def _is_read_at_once(site: RowSite, end: Node) -> bool:
+    """Whether Inductor would go on from these values in the kernel that stores them, as to a norm that we leave."""
+    following = (node for node in set(readers(end)) - site.nodes if is_generated(node) and not is_move(node))
+    return any(node.target is not aten.copy_.default and not _wait_for_a_library(site, [node]) for node in following)
+
+
+def _wait_for_a_library(site: RowSite, nodes: Iterable[Node]) -> bool:
+    first = min(site.results)
+    awaited = ancestors(nodes, lambda given: given > first and is_tensor(given))
     return not all(is_generated(given) or is_view(given) or given in site.nodes for given in awaited)
 
 

@@ -42,8 +42,7 @@ def with_fake_tensors(site: RowSite) -> Rows:
 
 
 def insert(editor: Editor, tables: RealTables, site: RowSite, check: Check) -> None:
-    last = max(site.results)
-    device = value(last).device
+    last, device = max(site.results), site.device
 
     def tensor(node: Node) -> Node:
         order = site.orders.get(node)
@@ -51,8 +50,10 @@ def insert(editor: Editor, tables: RealTables, site: RowSite, check: Check) -> N
             node, order = tables.real(node), order and [*order, len(order)]
         if order:
             return editor.restride(last, node, order)
-        passed_as_number = node.op == "placeholder" and value(node).is_floating_point()
-        return node if value(node).device == device or passed_as_number else editor.on_device(last, node, device)
+        as_number = node.op == "placeholder" and value(node).is_floating_point()
+        if value(node).device == device or (as_number and not internals.moves_scalars_to_the_gpu()):
+            return node
+        return editor.on_device(last, node, device)
 
     def empty(end: Node) -> Node:
         shape, strides = value(end).shape, dense_strides(value(end).shape, _order(site, end))

@@ -51,6 +51,9 @@ class _Recorded:
         _REPORTS.append(report)
         return compiled
 
+    def inductor_settings(self, options: Mapping[str, Any] | None = None, **kwargs: Any) -> dict[str, Any]:
+        return self.backend.inductor_settings(options={**(options or {}), **self.overrides}, **kwargs)
+
     def __hash__(self) -> int:
         return hash(self.backend)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import copy
 import functools
 import re
 import sys
@@ -9,29 +10,36 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
+from unittest import mock
 
 import torch
 import torch.utils._pytree as pytree
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from fuse_kernels.plan import TRITON_OPTIONS
 from fuse_kernels.sizes import dense_strides, hint, same, same_shape
+from fuse_kernels.torch_internals import has_our_op, never_inline, wants_batch_invariance
 from fuse_patterns.nodes import PAD_MODES
 
 _missing: ImportError | None = None
 try:  # stock Inductor needs none of these
     from torch._C._dynamo import eval_frame
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._dynamo import convert_frame, graph_bytecode_inputs, pgo, symbolic_convert
+    from torch._dynamo import convert_frame, pgo, symbolic_convert
+    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
     from torch._dynamo.backends.common import aot_autograd
     from torch._dynamo.utils import ExactWeakKeyDictionary, get_compilation_metrics, graph_break_reasons
-    from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2 as functionalised  # noqa: F401
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2 as functionalised
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
     from torch._inductor import async_compile, ir, lowering
+    from torch._inductor.codegen.wrapper import AllocateLine
+    from torch._inductor.compile_fx import FxCompileMode
     from torch._inductor.custom_graph_pass import CustomGraphPass
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.graph import GraphLowering
@@ -46,6 +54,8 @@ except ImportError as error:
 aten = torch.ops.aten
 tree_leaves = pytree.tree_leaves
 Step = Callable[[Graph], None]
+HOOKS = ("joint_custom_pre_pass", "post_grad_custom_post_pass")
+INLINING = ("associative_scan", "flex_attention", "flex_gemm", "foreach_map")  # their subgraphs
 STATIC_LAUNCH = "static_launch_user_defined_triton_kernels"  # costs the host less than Triton's own launcher
 
 
@@ -72,13 +82,8 @@ def is_control_flow(error: Exception) -> bool:
     return isinstance(error, RestartAnalysis | SkipFrame)
 
 
-def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The config that stock Inductor makes of a mode and options. It raises on those that it does not know."""
-    return dict(torch._TorchCompileInductorWrapper(mode, dict(options), None).config)
-
-
 def inductor_option_names() -> set[str]:
-    return set(config.get_config_copy())
+    return set(config._config)  # type: ignore[attr-defined]
 
 
 def reset_cuda_graphs() -> None:
@@ -192,10 +197,6 @@ class _ChainedPass(CustomGraphPass):
         return (self.key, *keys) if self.key and all(keys) else None  # a pass with no key turns the caches off
 
 
-def compile_stock(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
-    return compile_fx(module, inputs, config_patches=settings)
-
-
 class Steps(NamedTuple):
     """`run` edits each functional ATen graph. `finish` follows Inductor's passes, and `last` the user's too."""
 
@@ -205,36 +206,140 @@ class Steps(NamedTuple):
     decomposed: Collection[str] | None = None  # the names of the only ops to decompose
 
 
-def compile_with_pass(
-    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], steps: Steps, key: str | None
-) -> Any:
-    """The steps run unless a cache has `key`."""
-    patches = {STATIC_LAUNCH: True} | settings
-    first = [steps.run] + [decompose_kept_whole] * (not steps.decomposed)  # as the user's pass expects the graph
-    hooks = {"joint_custom_pre_pass": (first, ()), "post_grad_custom_post_pass": (steps.finish, steps.last)}
-    for hook, (before, after) in hooks.items():
-        patches[hook] = _ChainedPass(before, key, settings.get(hook, getattr(config, hook)), after)
-    with config.patch(settings):
-        decompositions = _Decompositions(steps.decomposed)
-    return compile_fx(module, inputs, config_patches=patches, decompositions=decompositions)
-
-
 class _Traced(BaseException):
     """Carries a graph out of AOTAutograd, past the handlers that count an Exception as a failed compilation."""
 
 
-def trace_only(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any], steps: Steps) -> None:
-    """Call `steps.run` on the graphs that `compile_with_pass` would give it, and generate no code."""
+class Inductor(torch._TorchCompileInductorWrapper):
+    """What `backend="inductor"` stands for, made of the same arguments. A call compiles with stock Inductor."""
 
-    def visit(traced: GraphModule, *_: Any, **__: Any) -> Any:
-        for part in reversed(list(traced.modules())):
-            if isinstance(part, GraphModule):
-                steps.run(part.graph)
-        raise _Traced
+    def __init__(self, mode: str | None = None, options: dict[str, Any] | None = None, **naming: Any) -> None:
+        super().__init__(mode, options, None, **naming)
+        self.naming = {f"compile_region_{key}": name for key, name in naming.items()}
 
-    with config.patch(settings), enable_python_dispatcher(), contextlib.suppress(_Traced):
-        options = {"decompositions": _Decompositions(steps.decomposed), "keep_inference_input_mutations": True}
-        aot_autograd(fw_compiler=visit, partition_fn=visit, **options)(module, inputs)
+    def patched(self, settings: Mapping[str, Any]) -> "Inductor":
+        other = copy.copy(self)
+        other.config = self.config | dict(settings)
+        return other
+
+    def why_no_passes(self) -> str | None:
+        with config.patch(self.config):
+            return _why_no_passes()
+
+    def why_no_sites(self) -> str | None:
+        with config.patch(self.config):
+            return _why_no_passes() or _why_no_sums()
+
+    def with_pass(self, module: GraphModule, inputs: Sequence[Any], steps: Steps, key: str | None) -> Any:
+        """The steps run unless a cache has `key`."""
+        patches = {STATIC_LAUNCH: True} | self.config
+        first = [steps.run] + [decompose_kept_whole] * (not steps.decomposed)  # as the user's pass expects the graph
+        for hook, (before, after) in zip(HOOKS, [(first, ()), (steps.finish, steps.last)], strict=True):
+            patches[hook] = _ChainedPass(before, key, self.config.get(hook, getattr(config, hook)), after)
+        with config.patch(self.config):
+            decompositions = _Decompositions(steps.decomposed)
+        return compile_fx(module, inputs, _compile_traced, patches, decompositions, **self.naming)
+
+    def trace_only(self, module: GraphModule, inputs: Sequence[Any], steps: Steps | None) -> None:
+        """Call `steps.run` on the graphs that `with_pass` would give it. With none, trace as Inductor does."""
+
+        def visit(traced: GraphModule, *_: Any, **__: Any) -> Any:
+            for part in reversed(list(traced.modules())):
+                if steps and isinstance(part, GraphModule):
+                    steps.run(part.graph)
+            raise _Traced
+
+        with config.patch(self.config), enable_python_dispatcher(), contextlib.suppress(_Traced):
+            table = _Decompositions(steps.decomposed) if steps else select_decomp_table()
+            options = {"decompositions": table, "keep_inference_input_mutations": True}
+            aot_autograd(fw_compiler=visit, partition_fn=visit, **options)(module, inputs)
+
+    def refusal(self, module: GraphModule, inputs: Sequence[Any]) -> Exception | None:
+        """The error with which torch fails to trace the graph, with nothing of ours in the way."""
+        try:
+            return None if _missing else self.trace_only(module, inputs, None)  # type: ignore[func-returns-value]
+        except Exception as error:
+            return error
+
+
+def _compile_traced(*args: Any, **kwargs: Any) -> Any:
+    """Inductor's work on one ATen graph. It stays in this process, which alone has our hooks and lowerings."""
+    modes: Any = {"fx_compile_mode": FxCompileMode.NORMAL, "fx_compile_async": False, "fx_compile_progressive": False}
+    with convert_frame.compile_lock, mock.patch.multiple(compile_fx.__module__, **modes), _freeing_at_once():
+        return compile_fx_inner(*args, **kwargs)
+
+
+def _freeing_at_once() -> Any:
+    """Around our ops, a large buffer is freed when it dies, and not held for a later one of its size.
+
+    Inductor holds it wherever that stays below its estimate of the peak. The estimate counts a buffer that is changed
+    in place twice, so the real peak grows, by more or less as the launches happen to fall.
+    """
+    stock = AllocateLine.should_reuse_buffer
+
+    def should_reuse_buffer(line: Any, freed: Any, size: int) -> bool:
+        held = line.scheduler_node_index > freed.scheduler_node_index + 1
+        large = held and size > max(line.wrapper.estimate_peak.overall_peak_memory // 64, 2**20)
+        return stock(line, freed, size) and not (large and has_our_op(V.graph.module.graph))  # type: ignore[arg-type]
+
+    return mock.patch.object(AllocateLine, "should_reuse_buffer", should_reuse_buffer)
+
+
+def _why_no_passes() -> str | None:
+    """Under the current config, as under `mode="lite"`."""
+    skipped = [name for name in ("use_joint_graph_passes", "use_post_grad_passes") if not getattr(config, name)]
+    skipped += [name for name in ("fallback_by_default", "selective_decompose") if getattr(config, name)]
+    skipped += ["disabled_passes"] * any(hook in config.disabled_passes.lower() for hook in HOOKS)
+    return f"Inductor's option {skipped[0]} turns off a step that fuse_pass needs" if skipped else None
+
+
+def _why_no_sums() -> str | None:
+    if wants_batch_invariance():
+        return "batch_invariant is set, and both what we fuse and our order of summation depend on the number of rows"
+    if any(getattr(config, name, False) for name in ("strict_pointwise", "strict_reduction")):
+        return "Inductor's strict numerics are set, which our kernels keep only under fuse_pass.exact"
+    return None
+
+
+def why_no_sites(graph: Graph, exact: bool) -> str | None:
+    """Why no op of ours may stand in this graph, under the current config."""
+    if name := _inlined_into(graph):
+        return f"it lies inside {name}, which Inductor compiles as part of one kernel"
+    return _why_no_passes() or (None if exact else _why_no_sums())
+
+
+def _inlined_into(graph: Graph) -> str | None:
+    """A subgraph does not know its caller, but each of its nodes names that operator, which it does not call itself."""
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    stacks = filter(None, (node.meta.get("source_fn_stack") for node in calls))
+    callers = [{getattr(function, "__name__", None) for _, function in stack} for stack in stacks]
+    inside = set(INLINING).intersection(*callers) - {getattr(node.target, "__name__", None) for node in calls}
+    return min(inside, default=None) if callers else None
+
+
+def optimises_layouts() -> bool:
+    return config.layout_optimization
+
+
+def moves_scalars_to_the_gpu() -> bool:
+    """Whether Inductor copies the inputs that are 0-d CPU tensors in front of a CUDA graph, if only ATen reads them."""
+    return config.triton.cudagraphs and config.graph_partition
+
+
+def for_aot_compile(compiled: Any) -> Any:
+    """Under `aot_compile`, torch 2.11 wraps the result in this way for its own backends alone."""
+    wanted = not _missing and torch._functorch.config.force_autograd_cache and getattr(compiled, "serialize", None)
+    return BundledAOTAutogradSerializableCallable(compiled) if wanted else compiled
+
+
+def was_written(fake: torch.Tensor) -> bool:
+    """Whether the graph that Dynamo traced with this fake input changes it in place."""
+    return fake.is_inference() or fake._version > 0
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Of its first element. A subclass that wraps other tensors, as DTensor does, has its offset in place of one."""
+    return tensor.storage_offset() * tensor.itemsize if is_traceable_wrapper_subclass(tensor) else tensor.data_ptr()
 
 
 _REPLACING_STATE = threading.RLock()
@@ -280,9 +385,15 @@ def _alive(tracker: Any) -> list[Any]:
     return [code for reference in tracker.seen if (code := reference())]
 
 
-def run_frame_in_eager(reason: str) -> NoReturn:
-    """From a backend: the Python function itself, and not Dynamo's graph of it."""
+def run_frame_in_python(reason: str) -> NoReturn:
+    """From a backend: the function itself, and not Dynamo's graph of it. The functions that it calls are compiled."""
     raise SkipFrame(reason)
+
+
+def must_compile_frame() -> bool:
+    """From a backend. With `fullgraph`, newer releases raise after a call in which they compiled nothing."""
+    tracer = _tracer()
+    return bool(tracer and tracer.one_graph and hasattr(eval_frame, "set_fullgraph_compiled_frame_count"))
 
 
 def break_after(module: GraphModule) -> list[tuple[str, str]]:
@@ -299,27 +410,6 @@ def _cause(reason: str) -> str:
     if builtin := re.search(r"how to trace builtin operator (`\w+`)", reason):
         return f"A call of {builtin[1]} that Dynamo cannot trace"
     return "Data-dependent branching" if reason.startswith("generic_jump") else reason.strip().partition("\n")[0]
-
-
-def place_of_stream_or_event(call: Node) -> Any:
-    """If the call fetches one: its place in the table that Dynamo fills in front of each graph."""
-    fetches = not _missing and call.target is graph_bytecode_inputs.get_external_object_by_index
-    return call.args[0] if fetches else None
-
-
-def stream_or_event(place: int) -> Any:
-    return graph_bytecode_inputs.get_external_object_by_index(place)
-
-
-def outlives_the_graph(event: Any) -> bool:
-    """From a backend, of an event that Dynamo made as it traced: whether the code behind the graph gets that one."""
-    tracer = _tracer()
-    return tracer is not None and any(f"_{id(event)}_" in name for name in tracer.output.installed_globals)
-
-
-def is_backward_subgraph(name: str) -> bool:
-    """By its name in Dynamo's module: whether it is part of an `autograd.Function`'s backward."""
-    return "bwd_body" in name
 
 
 def keep_whole(module: GraphModule) -> None:
@@ -396,7 +486,17 @@ class CompilationLog:
 def register_backend(name: str, backend: Any) -> None:
     """An installed package has an entry point for this; a checkout on the path does not."""
     if name not in torch._dynamo.list_backends(exclude_tags=()):
-        torch._dynamo.register_backend(functools.partial(backend), name)
+        torch._dynamo.register_backend(backend, name)
+
+
+@property  # type: ignore[misc]
+def _get_compiler_config(wrapper: Any) -> Any:
+    """Torch asks only its own backend for this. For another one than ours, the attribute is still missing."""
+    return functools.partial(wrapper.compiler_fn.inductor_settings, **wrapper.kwargs)
+
+
+if not hasattr(torch._TorchCompileWrapper, "get_compiler_config"):
+    torch._TorchCompileWrapper.get_compiler_config = _get_compiler_config  # type: ignore[attr-defined]
 
 
 def _hints(x: torch.Tensor) -> list[list[Any]]:
@@ -447,6 +547,15 @@ def mutated_by(node: Node) -> list[Node]:
     return list(node.kwargs["_all_bases"])  # type: ignore[arg-type]
 
 
+def written_base(part: Node) -> Node | None:
+    """If this part of a call of `functionalised` is the new state of a tensor, that tensor."""
+    call: Any = part.args[0]
+    if call.target is not functionalised:
+        return None
+    first = len(call.meta["val"]) - len(bases := mutated_by(call))  # the op's own results come first
+    return dict(enumerate(bases, first)).get(part.args[1])  # type: ignore[arg-type]
+
+
 def size_node(graph: Graph, size: torch.SymInt) -> Any:
     """Compute `size` from the graph's inputs, at the insertion point. The new nodes have no values yet."""
     tracer, symbols = torch.fx.proxy.GraphAppendingTracer(graph), {}
@@ -481,8 +590,8 @@ def decompose_kept_whole(graph: Graph) -> None:
         inherited = {key: item for key, item in node.meta.items() if key not in ("val", "tensor_meta")}
         with graph.inserting_before(node):
             results = graph.graph_copy(traced, copies)
-        for copy in set(copies.values()) - set(inputs):
-            copy.meta = inherited | copy.meta
+        for made in set(copies.values()) - set(inputs):
+            made.meta = inherited | made.meta
         if isinstance(results, Node):
             node.replace_all_uses_with(results)
         else:
@@ -623,36 +732,24 @@ def _geometry(tensor: torch.Tensor) -> list[list[Any]]:
 
 
 def allocate(like: torch.Tensor) -> Any:
-    return lowering.lowerings[aten.empty_strided.default](*_geometry(like), dtype=like.dtype, device=like.device)
+    buffer = lowering.lowerings[aten.empty_strided.default](*_geometry(like), dtype=like.dtype, device=like.device)
+    never_inline(buffer.data.data)
+    return buffer
 
 
-def dying_products(argument: int) -> list[int]:
-    """In that list argument of the node being lowered, the places of the matrix products that nothing else uses."""
+def dying_arguments() -> list[Any]:
+    """The buffers of the matrix products and convolutions that the node being lowered takes once, and no other uses."""
     node: Any = V.graph.current_node
     products = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+    given = [leaf for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, Node)]
+    last_use = [each for each in given if list(each.users) == [node] and given.count(each) == 1]
     return [
-        place
-        for place, given in enumerate(node.args[argument])
-        if given.target in products and list(given.users) == [node] and _is_product(V.graph.env[given])
+        V.graph.env[each]
+        for each in last_use
+        if isinstance(getattr(V.graph.env[each], "data", None), ir.StorageBox)  # a padded product is a view
+        if each.target is aten.convolution.default
+        or (each.target in products and isinstance(V.graph.env[each].data.data, ir.ExternKernelOut))
     ]
-
-
-def _is_product(buffer: Any) -> bool:
-    """And not a view, as of a padded one."""
-    return isinstance(buffer.data, ir.StorageBox) and isinstance(buffer.data.data, ir.ExternKernelOut)
-
-
-def finish_reads(targets: Sequence[Any]) -> None:
-    """Before a write to these buffers, compute whatever reads their views in a dtype of another size.
-
-    Under torch 2.11 such a view is a buffer of its own, and Inductor would read it after the write.
-    """
-    if V.graph.current_node.graph.find_nodes(op="call_function", target=aten.view.dtype):
-        sharing = {name for target in targets for name in target.get_read_names()}
-        for buffer in list(V.graph.buffers):
-            if not sharing.isdisjoint(buffer.get_inputs_that_alias_output()):
-                sharing.add(buffer.get_name())
-                V.graph.mark_buffer_mutated(buffer.get_name())
 
 
 def in_memory_of(buffer: Any, like: torch.Tensor) -> Any:
@@ -663,15 +760,29 @@ def launch(kernel: Any, declaration: Any, programs: Any, arguments: dict[str, An
     """Have Inductor launch a Triton kernel. `declaration` has the same signature, and stores to what `kernel` does.
 
     Inductor finds what a kernel writes by compiling it to Triton IR at every launch. That is slow for a whole
-    kernel, and on any failure every argument counts as written, so it is shown the declaration.
+    kernel, and on any failure every argument counts as written, so it is shown the declaration. Neither enters
+    torch's table of kernels, which `aot_compile` saves whole and by their names.
     """
-    lowering.lowerings[triton_kernel_wrapper_mutation](
-        kernel_idx=kernel_side_table.add_kernel(declaration),
-        constant_args_idx=kernel_side_table.add_constant_args({}),
-        grid=[(_expression(programs), 1, 1)],
-        tma_descriptor_metadata={},
-        kwargs={name: _expression(argument) for name, argument in arguments.items()},
-    )
+    with mock.patch.dict(kernel_side_table.id_to_kernel, {-1: declaration}):
+        lowering.lowerings[triton_kernel_wrapper_mutation](
+            kernel_idx=-1,
+            constant_args_idx=kernel_side_table.add_constant_args({}),
+            grid=[(_expression(programs), 1, 1)],
+            tma_descriptor_metadata={},
+            kwargs={name: _expression(argument) for name, argument in arguments.items()},
+        )
     launched = V.graph.operations[-1]
     assert isinstance(launched, ir.UserDefinedTritonKernel)
-    launched.kernel_idx = kernel_side_table.add_kernel(kernel)
+    launched.get_kernel_and_metadata = lambda: (kernel.fn, kernel.configs, [], [])  # type: ignore[method-assign]
+    launched.codegen = functools.partial(_with_triton_options, launched.codegen)  # type: ignore[method-assign]
+
+
+def _with_triton_options(codegen: Callable[[Any], None], wrapper: Any) -> None:
+    """Torch 2.11 takes no option of Triton's from a launch, but every release reads them from a kernel's metadata."""
+    define, options = wrapper.define_kernel, repr(TRITON_OPTIONS)[:-1]
+
+    def with_options(name: str, source: str, *args: Any, **kwargs: Any) -> Any:
+        return define(name, source.replace("triton_meta={", f"triton_meta={options}, ", 1), *args, **kwargs)
+
+    with mock.patch.object(wrapper, "define_kernel", with_options):
+        codegen(wrapper)

@@ -4,6 +4,7 @@ import copy
 import inspect
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -114,8 +115,8 @@ def test_the_cache_hits_until_the_options_or_the_source_change(monkeypatch):
 
 @pytest.mark.parametrize("package", ["fuse_pass", "fuse_patterns", "fuse_kernels"])
 def test_the_cache_key_covers_each_package(package, monkeypatch):
-    before, read = backend._source_hash.__wrapped__(), backend.Path.read_bytes
-    monkeypatch.setattr(backend.Path, "read_bytes", lambda path: read(path) + b"#" * (path.parent.name == package))
+    before, read = backend._source_hash.__wrapped__(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path.parent.name == package))
     assert backend._source_hash.__wrapped__() != before
 
 

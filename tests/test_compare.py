@@ -42,7 +42,7 @@ class Stateful(torch.nn.Module):
 
 
 def test_every_call_starts_from_the_same_state_also_in_a_compiled_model(monkeypatch):
-    monkeypatch.setattr(torch_internals, "compile_stock", lambda module, *_, **__: module.forward)
+    monkeypatch.setattr(torch_internals.Inductor, "__call__", lambda _, module, inputs: module.forward)
     model, args = Stateful(), (torch.randn(1, 16), {"rows": torch.zeros(1, 16), "at": torch.tensor([0])}, [])
     model.compile()
     for _ in range(2):
@@ -69,7 +69,7 @@ def test_it_uses_up_neither_the_recompile_limit_nor_random_numbers(monkeypatch):
     def fn(x):
         return x + torch.rand(4)
 
-    monkeypatch.setattr(torch_internals, "compile_stock", lambda module, *_, **__: module.forward)
+    monkeypatch.setattr(torch_internals.Inductor, "__call__", lambda _, module, inputs: module.forward)
     compiled = torch.compile(fn, backend="eager", fullgraph=True)
     compiled(torch.ones(4))
     state = torch.get_rng_state()
@@ -84,7 +84,7 @@ def test_what_cannot_be_compared_is_said(monkeypatch):
         for _ in range(2):
             x.add_(1 if x.sum() > 0 else 2)
 
-    monkeypatch.setattr(torch_internals, "compile_stock", lambda module, *_, **__: module.forward)
+    monkeypatch.setattr(torch_internals.Inductor, "__call__", lambda _, module, inputs: module.forward)
     comparison = fuse_pass.compare(given_up, torch.ones(4))
     assert comparison.fuse_pass.error is None
     assert [each.eager for each in comparison.report.graph_breaks] == [True]

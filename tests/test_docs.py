@@ -15,7 +15,7 @@ PAGES = [page for page in snippets.PAGES if "```python" in page.read_text()]
 def test_the_snippets_of_a_page_run(page, device, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     if device == "cpu":  # building stock Inductor's C++ takes minutes, and shows nothing of ours
-        monkeypatch.setattr(torch_internals, "compile_stock", lambda module, *_, **__: module.forward)
+        monkeypatch.setattr(torch_internals.Inductor, "__call__", lambda _, module, inputs: module.forward)
     found = snippets.snippets(page)
     assert len(found) == page.read_text().count("```python")
     snippets.run(found, device)

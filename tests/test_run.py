@@ -116,7 +116,9 @@ def test_another_backend_is_left_alone(kwargs):
 def test_a_call_keeps_its_settings_and_shares_code_with_an_equal_one(backend, monkeypatch):
     seen, counts = [], counters["stats"]
     monkeypatch.setattr(running, "_REPORTS", [])
-    monkeypatch.setattr(torch_internals, "compile_stock", lambda graph, _, config: seen.append(config) or graph.forward)
+    monkeypatch.setattr(
+        torch_internals.Inductor, "__call__", lambda own, graph, _: seen.append(own.config) or graph.forward
+    )
     counts.clear()
     for tokens in (6, 9):
         kwargs = {"mode": "reduce-overhead", "dynamic": True} | ({"backend": backend} if backend else {})

@@ -25,12 +25,12 @@ def test_imports_run_downwards(level):
     assert not used & {"tests", "benchmarks", *(package.name for package in PACKAGES[:level])}
 
 
-def test_private_torch_is_used_in_one_module():
+def test_private_torch_is_used_in_one_module_of_a_package():
     sources = {
         path: "\n".join([path.read_text(), *imports(path)]) for package in PACKAGES for path in package.rglob("*.py")
     }
     private = [path.name for path, text in sources.items() if re.search(r"\btorch(\.(?!ops\b)\w+)*\._[a-zA-Z]", text)]
-    assert private == ["torch_internals.py"]
+    assert private == ["torch_internals.py"] * 2  # the backend's and the ops'
 
 
 def test_the_source_roots_are_not_packages():

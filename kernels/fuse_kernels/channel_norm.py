@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import formula
+from . import formula, hardware
 from .ends import Ends, emit, gather, keep
 from .image import ImageOp
 from .op import declare
@@ -40,13 +40,19 @@ class ChannelNorm(ImageOp):
 
         return given_sum(self.after, given_sum(self.centre, total, total), given_sum(self.square, total, total))
 
+    def formulas(self) -> list[str]:
+        return [self.centre, self.square, self.after]
+
+    def reads_terms_once(self, ends: Ends, multiprocessors: int) -> bool:
+        return resident(self.x.shape[1])
+
     def plan_core(self, plan: Plan, ends: Ends, multiprocessors: int) -> None:
-        samples, channels = self.x.shape[:2]
+        ends, channels = ends.across_samples(), self.x.shape[1]
         bc, bp, warps = tiling(ends, multiprocessors)
         blocks = cdiv(ends.positions, bp)
         plan.launch(
             _channel_norm if resident(channels) else _channel_norm_reloading,
-            samples * blocks,
+            ends.samples * blocks,
             warps,
             *(ends.source, ends.sink, constant(channels), ends.positions, blocks, ends.before),
             *(self.program(self.centre, self.variables), self.program(self.square, self.variables)),
@@ -76,8 +82,9 @@ def tiling(ends: Ends, multiprocessors: int) -> tuple[int, int, int]:
         bp = max(power_of_two(cdiv(2048 if ends.whole_operands() or bc > 64 else 4096, lanes)), 16 if bc <= 64 else 1)
     else:
         bp = 128 if lanes <= 96 and layouts == {False} and not ends.whole_operands() else 64
-    bp = min(bp, power_of_two(ends.positions), max(power_of_two(32768 // lanes + 1) // 2, 1))
-    rows = hint(ends.x.shape[0] * ends.positions)
+    most = hardware.SHARED_MEMORY // 4  # to transpose a tile, Triton may put all of it there in fp32
+    bp = min(bp, power_of_two(ends.positions), max(power_of_two(most // lanes + 1) // 2, 1))
+    rows = hint(ends.samples * ends.positions)
     while bp > (1 if last else 16) and bp * lanes > 512 and rows < 2 * bp * multiprocessors:  # too few programs
         bp //= 2
     return bc, bp, min(max(power_of_two(lanes * bp) // (2048 if last else 4096), 4 if lanes * bp > 1024 else 2), 16)

@@ -1,14 +1,17 @@
 """Checks of a direct function's arguments. Each error names the argument."""
 
 import math
-from collections.abc import Collection, Sequence
-from numbers import Real
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .op import FLOATS
+from .overlap import share_memory
+from .sizes import may_overlap
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -38,20 +41,39 @@ def tensor(
 
 
 def number(name: str, given: Any) -> None:
-    if not isinstance(given, Real | Tensor | torch.SymFloat | torch.SymInt):
+    if isinstance(given, bool) or not isinstance(given, Real | Tensor | torch.SymFloat | torch.SymInt):
         raise TypeError(f"{name} must be a number, not {type(given).__name__}")
+    if isinstance(given, Tensor) and (given.numel() != 1 or given.is_complex()):
+        raise ArgumentError(f"{name} must be one real number, not a tensor of {given.dtype} {list(given.shape)}")
+
+
+def integer(name: str, given: Any) -> int:
+    """Its value, which is then fixed, also under dynamic shapes."""
+    whole_tensor = isinstance(given, Tensor) and given.numel() == 1 and given.dtype in (torch.int32, torch.int64)
+    if isinstance(given, bool) or not (whole_tensor or isinstance(given, Integral | torch.SymInt)):
+        raise TypeError(f"{name} must be an integer, not {type(given).__name__}")
+    return operator.index(given)
+
+
+def flag(name: str, given: Any) -> None:
+    if isinstance(given, Tensor) or given not in (False, True):
+        raise TypeError(f"{name} must be True or False, not {given!r}")
 
 
 def eps(given: Any) -> None:
-    """Not while compiling, where it may be symbolic."""
+    """Its value is not checked while compiling, where it may be symbolic."""
+    number("eps", given)
     if not torch.compiler.is_compiling():
-        number("eps", given)
         require(0 <= float(given) < math.inf, f"eps must be finite and not negative, not {given!r}")
 
 
-def is_expanded(given: Tensor) -> bool:
-    """The part of `sizes.may_overlap` that Dynamo can trace."""
-    return any(stride == 0 and size > 1 for size, stride in zip(given.shape, given.stride(), strict=True))
+def apart(written: Mapping[str, Tensor], read: Mapping[str, Tensor]) -> None:
+    """Each element that is written must be no other element of these tensors. Dynamo cannot trace this check."""
+    others = {**written, **read}
+    for name, given in written.items():
+        require(not may_overlap(others.pop(name)), f"{name} must not share elements among its own")
+        for other in others:
+            require(not share_memory(given, others[other]), f"{name} and {other} must not share elements")
 
 
 def wants_gradient(*tensors: Tensor) -> bool:

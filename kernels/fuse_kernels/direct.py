@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from . import hardware
 from .group_norm import GroupNorm
 from .op import FLOATS
+from .torch_internals import is_intercepted
 
 
 def apply_group_norm_silu(x: Tensor, norm: nn.Module, activation: Callable[[Tensor], Tensor]) -> Tensor:
@@ -31,6 +32,7 @@ def _fusable(x: Tensor, norm: nn.GroupNorm, activation: object) -> bool:
         and isinstance(activation, nn.SiLU)
         and type(activation).forward is nn.SiLU.forward
         and not activation.inplace
+        and not (is_intercepted(norm) or is_intercepted(activation))
         and 2 <= x.ndim <= 5
         and x.dtype in FLOATS
         and all(

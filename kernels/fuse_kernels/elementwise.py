@@ -13,7 +13,7 @@ from .tiles import channel_block, constant, index_type, own_tile
 def map_tiling(ends: Ends) -> tuple[int, int, int]:
     """Channels, positions and warps of a program."""
     layouts, channels, positions = ends.channels_innermost(), ends.x.shape[1], power_of_two(ends.positions)
-    elements = 4096 if len(ends.sink[1]) == 1 else 1024
+    elements = 4096 if len(ends.target.copies) == 1 else 1024
     if layouts == {False}:
         bp = min(positions, elements)
         return min(elements // bp, power_of_two(channels)), bp, 4
@@ -25,11 +25,12 @@ def plan_map(plan: Plan, ends: Ends, after: str = "") -> None:
     """One elementwise launch from source to sink."""
     if same(ends.x.numel(), 0):
         return
-    (samples, channels), (bc, bp, warps) = ends.x.shape[:2], map_tiling(ends)
+    ends = ends.across_samples()
+    channels, (bc, bp, warps) = ends.x.shape[1], map_tiling(ends)
     blocks = cdiv(ends.positions, bp)
     plan.launch(
         _map,
-        samples * blocks * cdiv(channels, bc),
+        ends.samples * blocks * cdiv(channels, bc),
         warps,
         *(ends.source, ends.sink, constant(channels), ends.positions, blocks),
         *(ends.before, ends.after(after), bc, bp, index_type(ends.positions)),

@@ -1,6 +1,7 @@
 """The two ends of a kernel on (sample, channel, ...) tensors: reading the sum, and placing the result."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +11,23 @@ from torch import Tensor
 
 from . import formula
 from .formula import Program
-from .sizes import Size, hint, spans
+from .sizes import Size, dimension_order, hint, same, spans
 from .steps import evaluate
-from .tiles import from_position, load_whole, store, view
+from .tiles import View, from_position, load_whole, store, view
+
+FEW_POSITIONS = 256  # below this, a tile of one sample is too small, or mostly padding
+
+
+@dataclass(frozen=True)
+class Sink:
+    """Where a result goes: a window into `out`, once for each of the `copies`, and its last frames into `tail`."""
+
+    out: Tensor
+    start: Size
+    strides: Sequence[Size]
+    copies: tuple[Size, ...] = (0,)  # offsets
+    tail: Tensor | None = None
+    skipped: Size = 0  # the frames in front of the tail
 
 
 @dataclass(frozen=True)
@@ -23,42 +38,75 @@ class Ends:
     operands: list[Tensor]
     before: Program
     total: Tensor | None  # receives before(x)
-    sink: tuple[Any, ...]  # for `emit`: the window, the offset of each copy in it, and the tail with its first position
-    written: list[Tensor]  # the tensors behind the sink
+    target: Sink
     frames: tuple[int, int] | None = None  # the first and the count, if the kernel is to see only those
+    folded: tuple[int, ...] = ()  # see `tiles.view`
 
     def after(self, text: str, variables: str = "x") -> Program:
-        return formula.for_store(formula.parse(text, len(self.operands), variables), self.written[0].dtype)
+        return formula.for_store(formula.parse(text, len(self.operands), variables), self.target.out.dtype)
+
+    @property
+    def written(self) -> list[Tensor]:
+        return [self.target.out] + ([] if self.target.tail is None else [self.target.tail])
+
+    @property
+    def samples(self) -> Size:
+        return 1 if self.folded else self.x.shape[0]
 
     @property
     def positions(self) -> Size:
-        return self.frames[1] * math.prod(self.x.shape[3:]) if self.frames else math.prod(self.x.shape[2:])
+        if self.frames:
+            return self.frames[1] * math.prod(self.x.shape[3:])
+        return math.prod(self.x.shape[2:]) * (self.x.shape[0] if self.folded else 1)
 
-    def only(self, first: int, count: int) -> "Ends":
-        """The ends of a run of frames."""
-        (window, copies, tail), skipped = self.sink, first * math.prod(self.x.shape[3:])
-        tail = tail and (from_position(tail[0], skipped), tail[1] - skipped)
-        return replace(self, sink=(from_position(window, skipped), copies, tail), frames=(first, count))
+    def across_samples(self) -> "Ends":
+        """For a kernel that treats all positions alike. Where it pays, tiles then span samples and follow memory."""
+        shape, usual = self.x.shape, [dim for dim in range(self.x.ndim) if dim != 1]
+        guide = next((t for t in self.whole_tensors() if not _has_channels_innermost(t)), self.target.out)
+        order = [dim for dim in dimension_order(guide) if dim != 1]
+        few = hint(self.positions) < FEW_POSITIONS and hint(shape[0]) > 1
+        if self.frames or not same(self.target.skipped, 0) or not (few or order != usual):
+            return self
+        return replace(self, folded=tuple(order))
+
+    def _seen(self, tensor: Tensor, start: Size = 0, strides: Sequence[Size] | None = None) -> View:
+        return from_position(view(tensor, self.x.shape, start, strides, self.folded), self._first_position)
+
+    @property
+    def _first_position(self) -> Size:
+        return self.frames[0] * math.prod(self.x.shape[3:]) if self.frames else 0
 
     @property
     def source(self) -> tuple[Any, ...]:
         """For `gather` and `keep`."""
-        skipped = self.frames[0] * math.prod(self.x.shape[3:]) if self.frames else 0
+        total = () if self.total is None else self._seen(self.total)
+        return self._seen(self.x), tuple(map(self._seen, self.operands)), total
 
-        def seen(tensor: Tensor) -> tuple[Any, ...]:
-            return from_position(view(tensor, self.x.shape), skipped)
-
-        return seen(self.x), tuple(map(seen, self.operands)), () if self.total is None else seen(self.total)
+    @property
+    def sink(self) -> tuple[Any, ...]:
+        """For `emit`: the window, the offset of each copy in it, and the tail with its first position."""
+        target, tail = self.target, self.target.tail
+        window = self._seen(target.out, target.start, target.strides)
+        if tail is None:
+            return window, target.copies, ()
+        start = 0 if same(target.skipped, 0) else -target.skipped * tail.stride(2)
+        first = target.skipped * math.prod(self.x.shape[3:]) - self._first_position
+        return window, target.copies, (self._seen(tail, start, tail.stride()), first)
 
     def whole_operands(self) -> list[Tensor]:
         return [t for t in self.operands if spans(t.shape, self.x.shape)]
 
+    def whole_tensors(self) -> list[Tensor]:
+        """All that are as large as x."""
+        return [self.x, *self.whole_operands(), *self.written] + ([] if self.total is None else [self.total])
+
     def channels_innermost(self) -> set[bool]:
         """For the tensors as large as x: which of the two layouts occur. Both mean a transposition."""
-        if hint(self.positions) == 1:
-            return {True}
-        tensors = [self.x, *self.whole_operands(), *self.written] + ([] if self.total is None else [self.total])
-        return {hint(t.stride(1)) == 1 and hint(t.shape[1]) > 1 for t in tensors}
+        return {True} if hint(self.positions) == 1 else set(map(_has_channels_innermost, self.whole_tensors()))
+
+
+def _has_channels_innermost(tensor: Tensor) -> bool:
+    return hint(tensor.stride(1)) == 1 and hint(tensor.shape[1]) > 1
 
 
 @triton.jit

@@ -90,6 +90,11 @@ def parse(formula: str, operands: int, variables: str = "x") -> Program:
     return tuple(program)
 
 
+def operands_of(program: Program) -> list[int]:
+    """The places of those that it reads."""
+    return [first for code, first, _ in program if INSTRUCTIONS[code] == "operand"]
+
+
 def for_store(program: Program, dtype: torch.dtype) -> Program:
     """The program less a last rounding to `dtype`, which storing in that dtype does anyway."""
     returns_last = len(program) > 1 and program[-1][1] == len(VARIABLES) + len(program) - 2

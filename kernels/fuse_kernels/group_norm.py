@@ -55,9 +55,12 @@ class GroupNorm(ImageOp):
             )
         return formula.evaluate(self.program(self.after), total, self.operands)
 
+    def reads_terms_once(self, ends: Ends, multiprocessors: int) -> bool:
+        return not self.chunks and choose_tiling(ends, self.groups, multiprocessors).launches > 1
+
     def plan_core(self, plan: Plan, ends: Ends, multiprocessors: int) -> None:
         runs = zip(itertools.accumulate(self.chunks, initial=0), self.chunks, strict=False)
-        for chunk in [ends.only(first, count) for first, count in runs] or [ends]:
+        for chunk in [dataclasses.replace(ends, frames=run) for run in runs] or [ends]:
             self._plan_chunk(plan, chunk, multiprocessors)
 
     def _plan_chunk(self, plan: Plan, ends: Ends, multiprocessors: int) -> None:

@@ -13,18 +13,21 @@ class Card:
     capability: tuple[int, int]
     fp8: bool  # whether the kernels that convert to fp8 run, besides all others
     early_launch: bool  # programmatic dependent launch
+    shared_memory: int  # bytes that one program may ask for
     measured_on: str | None = None  # where the GPU tests and the benchmark have run
     exact_under: tuple[str, ...] = ()  # releases of torch whose sums and functions the row kernel matched there
 
 
 CARDS = (
-    Card((8, 0), fp8=False, early_launch=False),  # the first with bf16 conversions
-    Card((8, 9), fp8=True, early_launch=False),
-    Card((9, 0), fp8=True, early_launch=True, measured_on="H200", exact_under=("2.11",)),
-    Card((10, 0), fp8=True, early_launch=True),
-    Card((10, 3), fp8=True, early_launch=True),
-    Card((12, 0), fp8=True, early_launch=True),
+    Card((8, 0), fp8=False, early_launch=False, shared_memory=166912),  # the first with bf16 conversions
+    Card((8, 6), fp8=False, early_launch=False, shared_memory=101376),
+    Card((8, 9), fp8=True, early_launch=False, shared_memory=101376),
+    Card((9, 0), fp8=True, early_launch=True, shared_memory=232448, measured_on="H200", exact_under=("2.11",)),
+    Card((10, 0), fp8=True, early_launch=True, shared_memory=232448),
+    Card((10, 3), fp8=True, early_launch=True, shared_memory=232448),
+    Card((12, 0), fp8=True, early_launch=True, shared_memory=101376),
 )
+SHARED_MEMORY = min(row.shared_memory for row in CARDS)  # tiles are cut to fit this, so a plan suits every card
 
 
 @functools.cache
@@ -32,7 +35,7 @@ def card(device: torch.device) -> Card:
     """Of a supported device. One with no row can do what the row before it can, and nothing is measured on it."""
     capability = torch.cuda.get_device_capability(device)
     row = max((row for row in CARDS if row.capability <= capability), key=lambda row: row.capability)
-    return row if row.capability == capability else Card(capability, row.fp8, row.early_launch)
+    return row if row.capability == capability else Card(capability, row.fp8, row.early_launch, SHARED_MEMORY)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import abc
 import itertools
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from . import formula, padding
 from .elementwise import plan_map
-from .ends import Ends
+from .ends import Ends, Sink
 from .formula import Program
 from .op import FLOATS, Op
 from .plan import Plan
-from .sizes import Size, broadcasts_to, dense_strides, hint, same, spans
-from .tiles import view
+from .sizes import Size, broadcasts_to, dense_strides, has_strides, hint, same, same_shape, spans
+
+LARGE = 2**20  # elements; the memory of a smaller tensor is not worth taking over
 
 
 @dataclass
@@ -50,6 +52,14 @@ class ImageOp(Op):
     @abc.abstractmethod
     def plan_core(self, plan: Plan, ends: Ends, multiprocessors: int) -> None:
         """Add the launches that read `ends.source` and fill `ends.total` and `ends.sink`."""
+
+    def reads_terms_once(self, ends: Ends, multiprocessors: int) -> bool:
+        """Whether no launch reads the terms of the sum again after it has stored the sum."""
+        return True
+
+    def formulas(self) -> list[str]:
+        """Those that follow the sum."""
+        return [self.after]
 
     def factors(self) -> list[int]:
         """How many times each value is repeated along each position axis."""
@@ -136,35 +146,54 @@ class ImageOp(Op):
             results.append(value[:, :, -self.tail :] if self.tail else value)
         return results
 
-    def plan(self, multiprocessors: int) -> Plan:
+    def plan(self, multiprocessors: int, spare: Collection[Tensor] = ()) -> Plan:
         plan = Plan(self.outputs())
-        out, shape, factors = plan.outputs[0], self.x.shape, self.factors()
+        out, factors = plan.outputs[0], self.factors()
         corner: Size = sum(width * stride for width, stride in zip(self.pad[::2], out.stride()[2:], strict=False))
         if self.history is not None:
-            frames = self.history.shape
-            front = (view(out, frames, corner, out.stride()), (0,), ())
-            plan_map(plan, Ends(self.history, [], (), None, front, [out]))
-            corner += frames[2] * out.stride(2)
+            plan_map(plan, Ends(self.history, [], (), None, Sink(out, corner, out.stride())))
+            corner += self.history.shape[2] * out.stride(2)
         steps = [stride * factor for stride, factor in zip(out.stride(), [1, 1, *factors], strict=True)]
         copies = tuple(
             sum(index * stride for index, stride in zip(indices, out.stride()[2:], strict=True))
             for indices in itertools.product(*map(range, factors))
         )
-        tail: tuple[Any, ...] = ()
-        written = [out]
-        if self.tail_order:
-            written.append(kept := plan.outputs[-1])
-            skipped = shape[2] - kept.shape[2] if self.tail else 0
-            start = -skipped * kept.stride(2) if self.tail else 0
-            tail = (view(kept, shape, start, kept.stride()), skipped * math.prod(shape[3:]))
+        tail = plan.outputs[-1] if self.tail_order else None
+        skipped = self.x.shape[2] - tail.shape[2] if tail is not None and self.tail else 0
         if not same(self.x.numel(), 0):
-            sink = (view(out, shape, corner, steps), copies, tail)
             total = plan.outputs[1] if self.sum_order else None
-            ends = Ends(self.x, self.operands, self.program(self.before), total, sink, written)
+            sink = Sink(out, corner, steps, copies, tail, skipped)
+            ends = Ends(self.x, self.operands, self.program(self.before), total, sink)
             self.plan_core(plan, ends, multiprocessors)
+            plan.overwrites = self._overwrites(ends, multiprocessors, spare)
         if any(self.pad) and not same(out.numel(), 0):
             padding.plan_border(plan, out, self.pad, self.pad_modes)
         return plan
+
+    def _overwrites(self, ends: Ends, multiprocessors: int, spare: Collection[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """A result can lie in an input if each of its elements is computed from the one that it replaces.
+
+        The store then waits for the load, provided that a tile is so large that no two threads load one element.
+        """
+        if hint(self.x.numel()) < LARGE or hint(math.prod(self.x.shape[1:])) < 4096:
+            return []
+        terms, factors = (self._operands_of(texts) for texts in ([self.before], self.formulas()))
+        last_read = [(ends.target.out, factors if ends.total is not None else [self.x, *terms, *factors])]
+        if ends.total is not None and self.reads_terms_once(ends, multiprocessors):
+            last_read.append((ends.total, [t for t in (self.x, *terms) if all(t is not other for other in factors)]))
+        fitting = (
+            (result, next((old for old in olds if any(old is t for t in spare) and _fits(result, old)), None))
+            for result, olds in last_read
+        )
+        return [(result, old) for result, old in fitting if old is not None]
+
+    def _operands_of(self, texts: Sequence[str]) -> list[Tensor]:
+        programs = (self.program(text, self.variables) for text in texts)
+        return [self.operands[place] for program in programs for place in formula.operands_of(program)]
+
+
+def _fits(result: Tensor, old: Tensor) -> bool:
+    return result.dtype == old.dtype and same_shape(result.shape, old.shape) and has_strides(old, result.stride())
 
 
 def _but_frames(shape: Any) -> list[Size]:

@@ -10,8 +10,9 @@ from . import checks
 from .op import composite
 from .rotary import POSITIONS, lane_runs, rotated, turned_width
 from .rows.op import Rows, RowsInPlace
-from .rows.text import DTYPE_NAMES
+from .rows.text import DTYPE_NAMES, LOOPS
 from .sizes import Size
+from .torch_internals import wants_batch_invariance
 
 LARGEST_FP8, SMALLEST_MAXIMUM, SCALE_BYTES = 448.0, 1e-4, 4
 
@@ -44,10 +45,15 @@ def fused_k_indexer_norm_rope_store(
     negative or past the end is skipped.
     """
     inputs = _checked(k_input, weight, bias, eps, cos_sin_cache, positions)
-    page_size, width = operator.index(page_size), operator.index(k_input.shape[1])
-    checks.require(page_size > 0 and not page_size & (page_size - 1), "page_size must be a power of two")
-    checks.tensor("cache", cache, k_input, ("pages", (width + SCALE_BYTES) * page_size), [torch.uint8])
-    checks.require(not checks.is_expanded(cache), "cache must not share elements among its own")
+    page_size, width = checks.integer("page_size", page_size), operator.index(k_input.shape[1])
+    checks.require(
+        page_size > 0 and not page_size & (page_size - 1), f"page_size must be a power of two, not {page_size}"
+    )
+    checks.tensor("cache", cache, k_input, ("pages", "bytes"), [torch.uint8])
+    if cache.shape[1] != (page := (width + SCALE_BYTES) * page_size):
+        raise checks.ArgumentError(
+            f"cache must have rows of {page} bytes for page_size {page_size}, not {cache.shape[1]}"
+        )
     checks.tensor("out_cache_loc", out_cache_loc, k_input, k_input.shape[:1], POSITIONS)
     _store(cache, [*inputs, out_cache_loc], float(eps), page_size)
 
@@ -73,13 +79,25 @@ def _keys(inputs: list[Tensor], eps: float) -> Tensor:
 @composite("k_indexer_store_", "(Tensor(a!) cache, Tensor[] inputs, float eps, int page_size) -> ()")
 def _store(cache: Tensor, inputs: list[Tensor], eps: float, page_size: int) -> None:
     operator.index(cache.storage_offset())  # fixes it: Inductor takes the symbolic offset of a written view for 0
+    read = ("weight", "bias", "cos_sin_cache", "positions", "k_input", "out_cache_loc")
+    checks.apart({"cache": cache}, dict(zip(read, inputs, strict=True)))
+    if torch.are_deterministic_algorithms_enabled():
+        inputs = [*inputs[:-1], _last_of_each(inputs[-1])]
     if cache.shape[0] > 0:
         program, sizes = _program(*_form(inputs), eps, page_size), _sizes(inputs, cache.shape[0] * page_size)
         RowsInPlace("indexer_k", inputs, program, sizes, [cache])()
 
 
-def _form(inputs: list[Tensor]) -> tuple[int, int, str]:
-    return operator.index(inputs[4].shape[1]), operator.index(inputs[2].shape[1]), DTYPE_NAMES[inputs[4].dtype]
+def _last_of_each(slots: Tensor) -> Tensor:
+    """The slots, with padding in place of each that a later token has too."""
+    ordered, tokens = slots.sort(stable=True)
+    following = torch.cat([ordered[1:], ordered.new_full([1], -1)])[: slots.shape[0]]
+    return slots.scatter(0, tokens, ordered.masked_fill(ordered == following, -1))
+
+
+def _form(inputs: list[Tensor]) -> tuple[int, int, str, str]:
+    widths = operator.index(inputs[4].shape[1]), operator.index(inputs[2].shape[1])
+    return *widths, DTYPE_NAMES[inputs[4].dtype], LOOPS[wants_batch_invariance()]
 
 
 def _sizes(inputs: list[Tensor], slots: Size) -> list[Size]:
@@ -87,12 +105,12 @@ def _sizes(inputs: list[Tensor], slots: Size) -> list[Size]:
 
 
 @functools.lru_cache(maxsize=256)
-def _program(width: int, turned: int, dtype: str, eps: float, page_size: int | None) -> str:
+def _program(width: int, turned: int, dtype: str, loop: str, eps: float, page_size: int | None) -> str:
     runs = lane_runs(width, turned, halves=False)
     values = rotated([f"fma((x4[i, {at}] - mean) * r, x0[{at}], x1[{at}])" for at, _ in runs], turned)
     total = " + ".join(f"sum(x4[i, {at}], {over})" for at, over in runs)
     squares = " + ".join(f"sum((x4[i, {at}] - mean) * (x4[i, {at}] - mean), {over})" for at, over in runs)
-    lines = ["for i in rows(n0):", f"mean = ({total}) / {width}", f"r = rsqrt(({squares}) / {width} + {eps!r})"]
+    lines = [f"for i in {loop}(n0):", f"mean = ({total}) / {width}", f"r = rsqrt(({squares}) / {width} + {eps!r})"]
     lines += [f"k{place} = {dtype}({value})" for place, value in enumerate(values)]
     if page_size is None:
         lines += [f"y0[i, {at}] = k{place}" for place, (at, _) in enumerate(runs)]

@@ -3,14 +3,17 @@
 import abc
 import dataclasses
 import functools
+import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from . import hardware
+from . import hardware, torch_internals
+from .overlap import share_memory
 from .plan import Plan, map_tensors, run
 from .sizes import Size
 
@@ -37,8 +40,8 @@ class Op(abc.ABC):
         """The values of the results, in plain PyTorch and with any strides."""
 
     @abc.abstractmethod
-    def plan(self, multiprocessors: int) -> Plan:
-        """The launches that fill `outputs()` on a card of that size."""
+    def plan(self, multiprocessors: int, spare: Collection[Tensor] = ()) -> Plan:
+        """The launches that fill `outputs()` on a card of that size. They may write over the `spare` inputs."""
 
     def arguments(self) -> tuple[Any, ...]:
         return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
@@ -72,6 +75,13 @@ class Op(abc.ABC):
             self._checked()
         plan, stand_ins = _cached_plan(type(self), key, multiprocessors)
         return run(plan, dict(zip(map(id, stand_ins), self.tensor_arguments(), strict=True)), devices[0])
+
+    def require_apart(self) -> None:
+        """A program may read what another has already written, so what is written may be no other argument too."""
+        written, given = [tensor for name in self.mutates for tensor in getattr(self, name)], self.tensor_arguments()
+        for target in written:
+            if sum(share_memory(target, tensor) for tensor in given) > 1:
+                raise ValueError(f"{self.overload.name()}: a tensor that is written shares memory with another")
 
     def _checked(self) -> "Op":
         devices = sorted(map(str, self.devices()))
@@ -110,11 +120,14 @@ def declare(name: str, kind: Declared) -> Declared:
 
     def call(*args: Any) -> list[Tensor] | None:
         op = kind(*args)
+        op.require_apart()
         device = op.devices()[0]
         results = op.run_reference() if op.no_kernel(device) else op.run_kernels(hardware.multiprocessors(device))
         return None if kind.mutates else results
 
     def fake(*args: Any) -> list[Tensor] | None:
+        if kind.mutates:  # whichever backend is tracing it
+            torch_internals.order_inductors_writes()
         results = kind(*args)._checked().outputs()
         return None if kind.mutates else results
 
@@ -127,15 +140,29 @@ def declare(name: str, kind: Declared) -> Declared:
 
 
 def composite(name: str, schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """For a function that Dynamo cannot trace. Dynamo sees an op, and the next stage of tracing sees the body."""
+    """For a function that Dynamo cannot trace. Dynamo sees an op, and the next stage of tracing sees the body.
+
+    A cache is keyed on Dynamo's graph, so the op's first argument is a hash of the source that the body stands on.
+    """
 
     def wrap(body: Callable[..., Any]) -> Callable[..., Any]:
-        torch.library.define(f"fuse_pass::{name}", schema)
-        torch.library.impl(f"fuse_pass::{name}", "CompositeImplicitAutograd", body)
+        torch.library.define(f"fuse_pass::{name}", schema.replace("(", "(str source, ", 1))
+        torch.library.impl(f"fuse_pass::{name}", "CompositeImplicitAutograd", lambda _, *args: body(*args))
         op = getattr(torch.ops.fuse_pass, name)
-        return lambda *args: (op if torch.compiler.is_compiling() else body)(*args)
+        return lambda *args: op(SOURCE, *args) if torch.compiler.is_compiling() else body(*args)
 
     return wrap
+
+
+def source_hash(*packages: str) -> str:
+    """A hash of the Python files in the packages that hold these files."""
+    digest = hashlib.sha256()
+    for path in (path for package in packages for path in sorted(Path(package).parent.rglob("*.py"))):
+        digest.update(path.name.encode() + path.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+SOURCE = source_hash(__file__)
 
 
 def _schema_argument(parameter: inspect.Parameter, mutated: bool) -> str:

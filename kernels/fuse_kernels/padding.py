@@ -33,15 +33,21 @@ def plan_border(plan: Plan, out: Tensor, pad: Sequence[int], modes: str) -> None
         axes.append((inner[i], tl.constexpr(pad[2 * i]), tl.constexpr(pad[2 * i] + pad[2 * i + 1]), stride, start))
         start += math.prod(inner[:i]) * (pad[2 * i] + pad[2 * i + 1]) * math.prod(padded[i + 1 :])
     border: Size = start
-    bc = channel_block(channels, 128) if same(out.stride(1), 1) else 1
-    bp = min(power_of_two(border), 1024 if bc == 1 else 2048 // bc)
-    blocks = cdiv(border, bp)
+    positions = samples * border  # a tile spans samples, and channels too, since a border may be only two values
+    if same(out.stride(1), 1):
+        bc = channel_block(channels, 128)
+        bp = min(power_of_two(positions), 2048 // bc)
+    else:
+        bp = min(power_of_two(border), 1024)
+        bc = min(power_of_two(channels), 1024 // bp)
+        bp = min(power_of_two(positions), 1024 // bc)
+    blocks = cdiv(positions, bp)
     plan.launch(
         _fill_border,
-        samples * blocks * cdiv(channels, bc),
+        blocks * cdiv(channels, bc),
         4,
-        *(out, out.stride(0), out.stride(1), tuple(axes), constant(channels), border, blocks),
-        *(modes, bc, bp, index_type(border)),
+        *(out, out.stride(0), out.stride(1), tuple(axes), constant(channels), border, positions, blocks),
+        *(modes, bc, bp, index_type(positions)),
         writes=[out],
     )
 
@@ -76,14 +82,15 @@ def _fill_border(
     axes: tl.tuple,
     channels: tl.tensor,
     border: tl.tensor,
+    positions: tl.tensor,
     blocks: tl.tensor,
     MODES: tl.constexpr,
     BC: tl.constexpr,
     BP: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    sample, channel, index, channel_inside, inside = own_tile(channels, border, blocks, BC, BP, WIDE)
-    coordinates = _border_coordinates(index, axes)
+    _, channel, position, channel_inside, inside = own_tile(channels, positions, blocks, BC, BP, WIDE)
+    sample, coordinates = position // border, _border_coordinates(position % border, axes)
     target, source, copied = tl.zeros((1, BP), tl.int64), tl.zeros((1, BP), tl.int64), inside
     for i in tl.static_range(len(axes)):
         at = coordinates[i].to(tl.int64)

@@ -13,6 +13,9 @@ from torch import Tensor
 from . import hardware
 from .sizes import Size
 
+# Triton's default depends on its release. Where a rounding matters, the kernels keep it by inline PTX.
+TRITON_OPTIONS = {"enable_fp_fusion": True}
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -59,5 +62,5 @@ def run(plan: Plan, inputs: dict[int, Tensor], device: torch.device) -> list[Ten
             args, options = map_tensors(argument, launch.args), {}
             if launch.early and hardware.launches_early(device):
                 args, options = (*args[:-1], True), {"launch_pdl": True}
-            launch.kernel[(launch.programs,)](*args, num_warps=launch.warps, **options)
+            launch.kernel[(launch.programs,)](*args, num_warps=launch.warps, **TRITON_OPTIONS, **options)
     return [resolve(t) for t in plan.outputs]

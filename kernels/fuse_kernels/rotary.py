@@ -8,9 +8,10 @@ from torch import Tensor
 from . import checks
 from .op import composite
 from .rows.op import Rows, RowsInPlace
-from .rows.text import DTYPE_NAMES
+from .rows.text import DTYPE_NAMES, LOOPS
 from .rows.tiling import WIDEST_RESIDENT
-from .sizes import may_overlap, plain
+from .sizes import plain
+from .torch_internals import wants_batch_invariance
 
 POSITIONS = (torch.int32, torch.int64)
 
@@ -39,13 +40,13 @@ def fused_inplace_qknorm_rope(
     checks.tensor("q_weight", q_weight, q, (width,), [q.dtype])
     checks.tensor("k_weight", k_weight, q, (width,), [q.dtype])
     checks.eps(eps)
+    checks.flag("is_neox", is_neox)
+    head_dim, rope_dim = checks.integer("head_dim", head_dim), checks.integer("rope_dim", rope_dim)
     width = operator.index(width)  # fixed, also under dynamic shapes
     turned = turned_width(q, cos_sin_cache, positions)
     checks.require(head_dim in (0, width), f"head_dim is {head_dim}, but q's heads are {width} wide")
     checks.require(rope_dim in (0, turned), f"rope_dim is {rope_dim}, but cos_sin_cache is {turned} wide")
     checks.require(not checks.wants_gradient(q, k), "q and k are changed in place, so they cannot need a gradient")
-    if not torch.compiler.is_compiling():
-        checks.require(not _overlap(q, k), "q and k must not share elements, with each other or among their own")
     inputs = [given.detach() for given in (q_weight, k_weight, cos_sin_cache, positions)]
     _run(q, k, inputs, width, turned, bool(is_neox), float(eps))
 
@@ -67,6 +68,8 @@ _SCHEMA = "(Tensor(a!) q, Tensor(b!) k, Tensor[] inputs, int width, int turned, 
 @composite("qk_norm_rope_", _SCHEMA)
 def _run(q: Tensor, k: Tensor, inputs: list[Tensor], width: int, turned: int, halves: bool, eps: float) -> None:
     """Inductor takes the symbolic offset of a view that an op writes to for 0, so such views are assigned to."""
+    read = dict(zip(("q_weight", "k_weight", "cos_sin_cache", "positions"), inputs, strict=True))
+    checks.apart({"q": q, "k": k}, read)
     in_place = all(isinstance(plain(x.storage_offset()), int) for x in (q, k))
     sources = ("y0", "y1") if in_place else ("x4", "x5")
     jobs = [_norm_rope(place, source, width, turned, halves, eps) for place, source in enumerate(sources)]
@@ -99,18 +102,5 @@ def _norm_rope(place: int, source: str, width: int, turned: int, halves: bool, e
     squares = " + ".join(f"sum({source}[i, h, {at}] * {source}[i, h, {at}], {over})" for at, over in runs)
     values = rotated([f"{source}[i, h, {at}] * (r * x{place}[{at}])" for at, _ in runs], turned)
     stores = [f"y{place}[i, h, {at}] = {value}" for (at, _), value in zip(runs, values, strict=True)]
-    return "\n    ".join([f"for i, h in rows(n2, n{place}):", f"r = rsqrt(({squares}) / {width} + {eps!r})", *stores])
-
-
-def _overlap(q: Tensor, k: Tensor) -> bool:
-    """Between the two, it is seen where they have the same strides, as slices of one tensor do."""
-    if not (q.numel() and k.numel()) or q.is_meta:
-        return False
-    if may_overlap(q) or may_overlap(k):
-        return True
-    gaps = {(k.data_ptr() - q.data_ptr()) // q.itemsize}
-    axes = zip(q.stride(), q.shape, k.shape, strict=True) if q.stride() == k.stride() else ()
-    for stride, own, other in sorted(axes, reverse=True):  # can q's index lead k's by steps that add up to the gap?
-        steps = ((gap, gap // max(stride, 1) + up) for gap in gaps for up in (0, 1))
-        gaps = {gap - step * stride for gap, step in steps if -other < step < own} | gaps
-    return 0 in gaps
+    loop = LOOPS[wants_batch_invariance()]
+    return "\n    ".join([f"for i, h in {loop}(n2, n{place}):", f"r = rsqrt(({squares}) / {width} + {eps!r})", *stores])

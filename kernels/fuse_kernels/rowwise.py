@@ -74,7 +74,13 @@ class SwiGLU7(nn.Module):
         checks.require(x.ndim > 0 and x.shape[-1] % 2 == 0, "x needs a last axis of even width")
         checks.number("alpha", alpha)
         checks.number("limit", limit)
+        if not torch.compiler.is_compiling():  # where they may be symbolic
+            checks.require(isinstance(alpha, Tensor) or math.isfinite(alpha), f"alpha must be finite, not {alpha}")
+            checks.require(isinstance(limit, Tensor) or not math.isnan(limit), "limit must not be NaN")
+        if not isinstance(out_dtype, torch.dtype | None):
+            raise TypeError(f"out_dtype must be a torch.dtype or None, not {out_dtype!r}")
         dtype = out_dtype or x.dtype
+        checks.require(dtype.is_floating_point, f"out_dtype must be a float dtype, not {dtype}")
         plain_numbers = all(isinstance(n, int | float) for n in (alpha, limit))
         if not (_runs_kernel(x) and dtype in FLOATS and plain_numbers and math.isfinite(alpha * limit)):
             return self.forward_native(x, alpha, limit, out_dtype)

@@ -19,11 +19,24 @@ from .sizes import Size, hint, power_of_two, same
 View: TypeAlias = tuple[Any, ...]
 
 
-def view(tensor: Tensor, shape: Sequence[Size], start: Size = 0, strides: Sequence[Size] | None = None) -> View:
-    """`tensor` broadcast to `shape` or, given `strides`, a window of that shape into it."""
+def view(
+    tensor: Tensor,
+    shape: Sequence[Size],
+    start: Size = 0,
+    strides: Sequence[Size] | None = None,
+    folded: Sequence[int] = (),
+) -> View:
+    """`tensor` broadcast to `shape` or, given `strides`, a window of that shape into it.
+
+    `folded` lists all axes but the channels', outermost first. They are then the positions of one sample.
+    """
     if strides is None:
         own = [0 if same(size, 1) else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
         strides = [0] * (len(shape) - tensor.ndim) + own
+    if folded:
+        shape, strides = (
+            [first, sizes[1], *(sizes[dim] for dim in folded)] for first, sizes in ((1, shape), (0, strides))
+        )
     runs: list[list[Size]] = []  # [size, stride] of each run of position axes that act as one, innermost first
     for size, stride in zip(shape[:1:-1], strides[:1:-1], strict=True):
         if runs and same(stride, runs[-1][0] * runs[-1][1]):

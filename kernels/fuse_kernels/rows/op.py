@@ -86,12 +86,13 @@ class Rows(Op):
     def run_reference(self) -> list[Tensor]:
         return self._checked().reference()
 
-    def plan(self, multiprocessors: int, spare: Collection[int] = ()) -> Plan:
-        """`spare` are the places of the inputs that it may write over."""
+    def plan(self, multiprocessors: int, spare: Collection[Tensor] = ()) -> Plan:
         plan = Plan(self.written())
         if jobs := [job for job in self.parsed.jobs if not any(same(var.extent, 0) for var in job.rows)]:
             tensors, cuts = self.tensors(plan.outputs), tilings(jobs, multiprocessors)
-            over = overwritten(jobs, cuts, tensors, [f"x{place}" for place in spare])
+            over = overwritten(
+                jobs, cuts, tensors, [name for name in tensors if any(tensors[name] is t for t in spare)]
+            )
             plan.overwrites = [(tensors[result], tensors[given]) for result, given in over.items()]
             plan.launches.append(launch_for(self.name, jobs, cuts, tensors, over))
         return plan

@@ -7,6 +7,7 @@
 
 `x0`, ... are the op's inputs, `y0`, ... its outputs and `n0`, ... its sizes. `j128` is the lane variable of that
 extent, and `jn0` one whose extent is `n0`. Arithmetic is that of `formula`, in fp32 unless an operand is fp64.
+A job over `invariant_rows` gives each row the same bits, however many there are.
 """
 
 import ast
@@ -39,6 +40,7 @@ from .values import (
 )
 
 LINE_BREAK = "|"  # in a graph, since Inductor copies the arguments of nodes into one-line comments
+LOOPS = ("rows", "invariant_rows")  # by `Job.invariant`
 CALLABLE = {*FUNCTIONS, *CONVERSIONS, *EXACT_FUNCTIONS}
 DTYPE_NAMES = {dtype: name for name, dtype in CONVERSIONS.items()}
 
@@ -59,7 +61,7 @@ class Writer:
         ]
         for job in program.jobs:
             extents = ", ".join(self._size(var.extent) for var in job.rows)
-            lines.append(f"for {', '.join(var.name for var in job.rows)} in rows({extents}):")
+            lines.append(f"for {', '.join(var.name for var in job.rows)} in {LOOPS[job.invariant]}({extents}):")
             lines += [f"    {line}" for line in self._job(job)]
         return "\n".join(lines)
 
@@ -123,8 +125,10 @@ def parse(text: str, sizes: Sequence[Size]) -> Program:
                 value=ast.Call(func=ast.Name(id="empty"), args=[ast.Name(id=dtype), ast.List(shape), ast.List(order)]),
             ) if dtype in CONVERSIONS:
                 results[name] = Result(CONVERSIONS[dtype], *(tuple(map(reader.size, part)) for part in (shape, order)))
-            case ast.For(target=target, iter=ast.Call(func=ast.Name(id="rows"), args=extents), body=body):
-                jobs.append(reader.job(_items(target), extents, body))
+            case ast.For(target=target, iter=ast.Call(func=ast.Name(id=loop), args=extents), body=body) if (
+                loop in LOOPS
+            ):
+                jobs.append(reader.job(_items(target), extents, body, bool(LOOPS.index(loop))))
             case _:
                 raise _refusal(statement)
     return Program(results, tuple(jobs))
@@ -144,7 +148,7 @@ class _Reader:
         self.rows: dict[str, Var] = {}
         self.named: dict[str, Value] = {}
 
-    def job(self, names: list[ast.expr], extents: list[ast.expr], body: list[ast.stmt]) -> Job:
+    def job(self, names: list[ast.expr], extents: list[ast.expr], body: list[ast.stmt], invariant: bool) -> Job:
         self.rows = {name: Var(name, self.size(e)) for name, e in zip(map(ast.unparse, names), extents, strict=True)}
         self.named, stores = {}, []
         for statement in body:
@@ -158,7 +162,7 @@ class _Reader:
                     stores.append(Store(place.args[0], place.args[1:], stored))
                 case _:
                     raise _refusal(statement)
-        return Job(tuple(self.rows.values()), tuple(stores))
+        return Job(tuple(self.rows.values()), tuple(stores), invariant)
 
     def size(self, node: ast.expr) -> Size:
         if (index := self.index(node)).terms:

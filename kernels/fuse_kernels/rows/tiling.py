@@ -62,7 +62,7 @@ def resident(job: Job) -> bool:
 
 def tilings(jobs: Sequence[Job], multiprocessors: int) -> list[Tiling]:
     """For jobs that share a launch, and so a number of warps. The rules come from sweeps on an H200."""
-    few = sum(_programs_at_most(job) for job in jobs) <= 4 * multiprocessors
+    few = sum(_programs_at_most(job) for job in jobs) <= 4 * multiprocessors and not any(job.invariant for job in jobs)
     warps = _warps(max(jobs, key=lambda job: (bool(job.reductions), _held(job), _programs_at_most(job))), few)
     return [_tiling(job, warps, few) for job in jobs]
 
@@ -155,8 +155,10 @@ def _tiling(job: Job, warps: int, few: bool) -> Tiling:
             max(vectors // rows, power_of_two(width) // 16),
         )
         rows = max(rows, vectors // 4 // lanes)
+    early = width < 1536 or chunks == "spread" or (few and width <= 16384)
+    if job.invariant:
+        return Tiling(rows, lanes, warps, len(job.rows) > 1, chunks, early)
     rows = min(rows, power_of_two(math.prod(hint(var.extent) for var in job.rows)))
     fitting = _block([heads], max(rows // 2, 1), rows)
     flat = len(job.rows) > 1 and (2 * fitting < rows or cdiv(heads, fitting) * fitting > 1.25 * heads)
-    early = width < 1536 or chunks == "spread" or (few and width <= 16384)
     return Tiling(rows if flat else fitting, lanes, warps, flat, chunks, early, few)

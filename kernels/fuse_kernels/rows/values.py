@@ -41,7 +41,10 @@ class _Keyed:
         return self._hash
 
     def __eq__(self, other: Any) -> bool:
-        return self is other or (type(self) is type(other) and self._hash == other._hash and self.key == other.key)
+        if type(self) is not type(other) or self._hash != other._hash or self.key != other.key:
+            return False
+        other.key = self.key  # parts that were found equal are not searched again, so a DAG is not walked as a tree
+        return True
 
 
 class Var(_Keyed):
@@ -150,22 +153,21 @@ def substitute(part: Any, known: Mapping[Var, Index]) -> Any:
     """An index or a value, with indices in place of some of its free variables."""
     done: dict[Any, Any] = {}
 
-    def visit(item: Any) -> Any:
-        if not isinstance(item, Var | Index | Value) or item.free.isdisjoint(known):
+    def visit(item: Any, replaced: frozenset[Var]) -> Any:
+        """A variable that a reduction runs over is not free in it, and so is not `replaced` inside it."""
+        if not isinstance(item, Var | Index | Value) or not (replaced := replaced & item.free):
             return item
-        if item not in done:
+        if (item, replaced) not in done:
             if isinstance(item, Var):
-                done[item] = known[item]
+                found: Index | Value = known[item]
             elif isinstance(item, Index):
-                done[item] = sum((Index.of(visit(t)) * f for t, f in item.terms.items()), Index.of(item.constant))
-            elif item.op in REDUCTIONS:
-                outer = {var: index for var, index in known.items() if var in item.free}
-                done[item] = Value(item.op, substitute(item.args[0], outer), *item.args[1:])
+                found = sum((Index.of(visit(t, replaced)) * f for t, f in item.terms.items()), Index.of(item.constant))
             else:
-                done[item] = Value(item.op, *map(visit, item.args))
-        return done[item]
+                found = Value(item.op, *(visit(arg, replaced) for arg in item.args))
+            done[item, replaced] = found
+        return done[item, replaced]
 
-    return visit(part)
+    return visit(part, frozenset(known))
 
 
 @dataclass(frozen=True)
@@ -190,6 +192,7 @@ class Job:
 
     rows: tuple[Var, ...]
     stores: tuple[Store, ...]
+    invariant: bool = False  # whether the order of its sums must be the same for any number of rows
 
     @cached_property
     def values(self) -> list[Value]:

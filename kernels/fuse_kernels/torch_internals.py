@@ -1,0 +1,155 @@
+"""The private torch APIs that the ops and the direct functions need. Inductor is imported only while it compiles."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+
+
+def is_intercepted(module: torch.nn.Module) -> bool:
+    """Whether a call of the module does more than its class's `forward`: by a hook, or a `forward` of its own."""
+    shared = torch.nn.modules.module
+    hooks = (module._forward_hooks, module._forward_pre_hooks)
+    return any((*hooks, shared._global_forward_hooks, shared._global_forward_pre_hooks)) or "forward" in vars(module)
+
+
+def wants_batch_invariance() -> bool:
+    """Whether Inductor is compiling with `batch_invariant`, an option of newer releases."""
+    return getattr(sys.modules.get("torch._inductor.config"), "batch_invariant", False)
+
+
+@functools.cache
+def order_inductors_writes() -> None:
+    """In a graph with an op of ours, keep Inductor from writing memory that is still to be read. Others are as stock.
+
+    Inductor drops copies and makes writes in place, and then tracks them by the names of buffers. That misses a read
+    through a view and, in torch 2.11, any read between two writes. Needed up to torch 2.16 at least.
+    """
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.scheduler import Scheduler
+
+    lower, fusable = GraphLowering.call_function, Scheduler.fusable_weak_dep
+
+    def call_function(graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
+        if getattr(target, "namespace", None) in ("aten", "prims", "fuse_pass") and target._schema.is_mutable:
+            args, kwargs = _before_write(graph, target, args, kwargs) if _is_ours(graph) else (args, kwargs)
+        return lower(graph, target, args, kwargs)
+
+    def fusable_weak_dep(scheduler: Any, dependency: Any, reader: Any, writer: Any) -> bool:
+        allowed = fusable(scheduler, dependency, reader, writer)
+        return allowed and _reads_where_it_writes(scheduler, dependency.mutating_buf, reader, writer)
+
+    GraphLowering.call_function, Scheduler.fusable_weak_dep = call_function, fusable_weak_dep  # type: ignore[method-assign, assignment]
+
+
+def has_our_op(graph: torch.fx.Graph) -> bool:
+    """One that writes may still be the first argument of its functional form."""
+    calls = (node.args[0] if "auto_functionalized" in node.name and node.args else node.target for node in graph.nodes)
+    return any(getattr(op, "namespace", None) == "fuse_pass" for op in calls)
+
+
+@functools.lru_cache(maxsize=1)
+def _holds_our_op(lowering: "weakref.ref[Any]") -> bool:
+    return has_our_op(lowering().module.graph)  # type: ignore[union-attr]
+
+
+def _is_ours(lowering: Any) -> bool:
+    return _holds_our_op(weakref.ref(lowering))
+
+
+def _memories(graph: Any, value: Any) -> set[str]:
+    """The buffers in which it lies or, if it is yet to be computed, from which it would be."""
+    name = value.maybe_get_name()
+    return {_memory(graph, each) for each in ([name] if name else value.get_read_names())}
+
+
+def _memory(graph: Any, name: str) -> str:
+    """The buffer that owns the memory. A view in a dtype of another size has a name of its own."""
+    buffer = graph.name_to_buffer.get(name)
+    aliased = buffer and buffer.get_inputs_that_alias_output()
+    return _memory(graph, aliased[0]) if aliased else name
+
+
+def _before_write(graph: Any, target: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The call's arguments, with a copy for each that reads the memory that the call writes.
+
+    The scheduler joins such a copy to the write again where each element is read at the place that it goes to.
+    """
+    from torch._inductor import ir, lowering
+
+    given = dict(zip((each.name for each in target._schema.arguments), args, strict=False)) | kwargs
+    names = {each.name for each in target._schema.arguments if each.alias_info and each.alias_info.is_write}
+    written = [
+        buffer for buffer in tree_leaves([given.get(name) for name in names]) if isinstance(buffer, ir.TensorBox)
+    ]
+    if not written or (target is aten.copy_.default and args[0] is args[1]):
+        return args, kwargs
+    for buffer in written:
+        buffer.realize()
+    memories = {memory for buffer in written for memory in _memories(graph, buffer)}
+
+    def copied(buffer: Any) -> Any:
+        if memories.isdisjoint(_memories(graph, buffer)):
+            return buffer
+        copy = lowering.clone(buffer)
+        copy.realize()
+        return copy
+
+    given = {name: arg if name in names else tree_map_only(ir.TensorBox, copied, arg) for name, arg in given.items()}
+    for node in _needed_as_they_are(graph, memories):
+        graph.env[node] = copied(graph.env[node])
+    for buffer in [buffer for buffer in graph.buffers if _memory(graph, buffer.get_name()) in memories]:
+        graph.mark_buffer_mutated(buffer.get_name())  # which computes whatever reads it
+        never_inline(buffer)
+    return tuple(given.values())[: len(args)], {name: given[name] for name in kwargs}
+
+
+def _needed_as_they_are(graph: Any, memories: set[str]) -> Iterator[torch.fx.Node]:
+    """The earlier nodes that may lie in the memory that is now written, though the graph has them as other tensors.
+
+    One is a part of a `cat`, computed straight into it. Another is the new value of a second input, as in a swap.
+    """
+    from torch._inductor import ir
+
+    now = graph.current_node
+    parts = {b.get_name() for b in graph.buffers if isinstance(b.layout, ir.NonOwningLayout)}
+    parts = {name for name in parts if _memory(graph, name) in memories}
+    for node, value in list(graph.env.items()) if parts else ():
+        is_part = isinstance(value, ir.TensorBox) and value.maybe_get_name() in parts
+        if is_part and node not in now.all_input_nodes[:1] and any(user > now for user in node.users):
+            yield node
+    if now.target is aten.copy_.default and now.args[0].op == "placeholder":
+        for later in now.graph.find_nodes(op="call_function", target=aten.copy_.default):
+            if later > now and later.args[0] is not now.args[0] and later.args[1] in graph.env:
+                yield later.args[1]
+
+
+def never_inline(buffer: Any) -> None:
+    """For a buffer that is written after it was made.
+
+    Inductor puts the formula of a buffer that reads nothing, such as an empty one, in place of a load from it. It
+    knows better once the buffer is written, but not inside a subgraph such as FlexAttention's `score_mod`.
+    """
+    buffer._force_realize = True
+
+
+def _reads_where_it_writes(scheduler: Any, written: str, reader: Any, writer: Any) -> bool:
+    from torch._inductor.dependencies import WeakDep
+    from torch._inductor.virtualized import V
+
+    def real(name: str) -> str:
+        return scheduler.mutation_real_name.get(name, name)
+
+    def place(access: Any) -> tuple[Any, ...]:
+        return real(access.name), getattr(access, "size", None), getattr(access, "size", None) and access.index
+
+    (write,) = (access for access in writer.read_writes.writes if access.name == written)
+    reads = (access for access in reader.read_writes.reads if not isinstance(access, WeakDep))
+    sharing = [read for read in reads if _memory(V.graph, real(read.name)) == _memory(V.graph, real(written))]
+    return all(place(read) == place(write) for read in sharing) or not _is_ours(V.graph)
