@@ -1,6 +1,6 @@
 """Inductor's generated CUDA code, run on the CPU: its kernels and ours in Triton's interpreter.
 
-This covers what the ops' references cannot: the lowering, the entry kernels, and Inductor's reuse of buffers.
+This covers what the ops' references cannot: the lowering, the entry kernels, Inductor's reuse of buffers, and races.
 """
 
 import inspect
@@ -11,11 +11,13 @@ import torch
 import triton
 import triton.language as tl
 
+from . import races
 from .offline import cudnn_memory_format, execute
 
 BLOCKS = {"XBLOCK": 4096, "YBLOCK": 64, "ZBLOCK": 16, "R0_BLOCK": 64}
 MATH = types.SimpleNamespace(
-    **{name: lambda x, name=name: getattr(tl, name)(x) for name in ("sqrt", "rsqrt", "exp", "abs", "floor", "erf")}
+    **{name: lambda x, name=name: getattr(tl, name)(x) for name in ("sqrt", "rsqrt", "exp", "abs", "floor", "erf")},
+    tanh=lambda x: 2 * tl.sigmoid(2 * x) - 1,
 )
 EDITS = {
     r"^@triton_heuristics\.\w+\(\n.*?^\)$": "@Launcher",
@@ -23,6 +25,7 @@ EDITS = {
     r"\b(libdevice|tl_math)\.": "MATH.",
     r"torch\.cuda\.(_DeviceGuard|set_device)\(0\)|get_raw_stream\(0\)": "torch.no_grad()",
     r"extern_kernels\.convolution": "convolution",
+    r"device\(type='cuda', index=0\)|'cuda:0'": "'cpu'",
 }
 
 
@@ -31,6 +34,10 @@ class Launcher:
         self.kernel = kernel
 
     def run(self, *args, stream):
+        with races.watching(self.kernel.fn.__name__, reduces="r0_numel" in self.kernel.arg_names):
+            self._launch(*args)
+
+    def _launch(self, *args):
         if self.kernel.fn.__name__.startswith("fuse_pass"):
             return self.kernel[args[-3:]](*args[:-3])
         given = dict(zip(self.kernel.arg_names, args, strict=False))

@@ -17,7 +17,9 @@ from torch._inductor.runtime.runtime_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
+from fuse_kernels import hardware
 from fuse_kernels.jit import remember
+from fuse_kernels.plan import TRITON_OPTIONS
 
 CARD = types.SimpleNamespace(
     name="pretended H100", major=9, minor=0, multi_processor_count=132, warp_size=32, total_memory=80 << 30,
@@ -115,6 +117,13 @@ def execute(code, **names):
     return namespace
 
 
+def _fitting(kernel):
+    """Triton finds that a kernel asks for too much shared memory only as it loads it on the card."""
+    (card,) = (card for card in hardware.CARDS if card.capability == divmod(kernel.metadata.target.arch, 10))
+    assert kernel.metadata.shared <= card.shared_memory, f"{kernel.name} needs {kernel.metadata.shared} bytes"
+    return kernel
+
+
 def build(code, capability=90):
     """Compile our kernels from the very source and signature that Inductor would use: {name: kernel}."""
     built = {}
@@ -124,8 +133,12 @@ def build(code, capability=90):
             constants = meta["constants"] | config.kwargs
             ast = triton.compiler.ASTSource(tuner.fn, meta["signature"], constants, meta["configs"][0])
             options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-            options |= {"debug": True, "sanitize_overflow": False}  # which keeps the assertions
-            built[name] = triton.compile(ast, GPUTarget("cuda", capability, 32), options)
+            options |= {
+                "enable_fp_fusion": meta["enable_fp_fusion"],
+                "debug": True,
+                "sanitize_overflow": False,
+            }  # which keeps the assertions
+            built[name] = _fitting(triton.compile(ast, GPUTarget("cuda", capability, 32), options))
     return built
 
 
@@ -134,8 +147,8 @@ def build_direct(op, capability=90):
 
     def built(launch):
         args = (*launch.args[:-1], True) if launch.early and capability >= 90 else launch.args
-        own = launch.kernel.warmup(*args, grid=(1,), num_warps=launch.warps)
-        target = GPUTarget("cuda", capability, 32)
-        return own if target == own.metadata.target else triton.compile(own.src, target, {"num_warps": launch.warps})
+        options = {"num_warps": launch.warps, **TRITON_OPTIONS}
+        own, target = launch.kernel.warmup(*args, grid=(1,), **options), GPUTarget("cuda", capability, 32)
+        return _fitting(own if target == own.metadata.target else triton.compile(own.src, target, options))
 
     return list(map(built, op.plan(CARD.multi_processor_count).launches))
