@@ -3,7 +3,8 @@
     python -m benchmarks.sweep [--force] [PATTERN ...]
 
 A site that is fused by default may take at most twice its floor. Under --force the others are timed too, which shows
-what the policy avoids. Each case moves so many bytes that its floor is the memory's speed, not a launch.
+what the policy avoids. Stock Inductor is timed too where it might be faster: between 1.15 and 2 floors. Most cases
+move so many bytes that their floor is the memory's speed, not a launch.
 """
 
 import argparse
@@ -31,8 +32,9 @@ from benchmarks.models import BF16, Workload, randn
 from benchmarks.shapes import channel_l2, channel_layer_norm, group_norm
 from benchmarks.subgraphs import F32, work
 from fuse_pass.measuring import cache_flusher, distance, medians, outputs, timed
+from fuse_pass.policy import LAUNCH_BOUND
 
-LIMIT = 2.0
+CLOSE, LIMIT = 1.15, 2.0
 ELEMENTS = 2**25
 CASES: dict[str, Callable[[bool], Workload]] = {}
 NORMS = {"gn32": group_norm(32), "gn1": group_norm(1), "l2": channel_l2, "ln": channel_layer_norm}
@@ -57,23 +59,26 @@ def laid_out(x: Tensor, layout: str) -> Tensor:
     return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
 
 
-def image(norm: str, sample: tuple[int, ...], layouts: str, pad: str, dtype: torch.dtype, full: bool) -> Workload:
+def image(norm: str, sample: tuple[int, ...], layouts: str, pad: str, kind: str, full: bool) -> Workload:
     """`layouts` names those of the input, of a residual if there is one, and of the result."""
     *given, wanted = layouts.split("-")
-    shape = (max(ELEMENTS // math.prod(sample), 1) if full else 2, *sample)
+    elements, dtype = LAUNCH_BOUND if kind == "small" else ELEMENTS, F32 if kind == "fp32" else BF16
+    shape = (max(elements // math.prod(sample), 1) if full else 2, *sample)
 
     def fn(w: Tensor, b: Tensor, x: Tensor, *residual: Tensor) -> Tensor:
         y = PADS[pad](F.silu(NORMS[norm](sum(residual, x), w, b)))
         return y.permute(order_of(wanted, y.ndim)).contiguous()
 
     inputs = [laid_out(randn(*shape, dtype=dtype), layout) for layout in given]
+    for x in inputs if kind == "dynamic" else ():
+        torch._dynamo.maybe_mark_dynamic(x, [0, *range(2, x.ndim)])
     return work(fn, randn(shape[1], dtype=dtype), randn(shape[1], dtype=dtype), *inputs)
 
 
-def add_images(norms: str, samples: list[tuple[int, ...]], layouts: str, pads: str = "", dtype: Any = BF16) -> None:
+def add_images(norms: str, samples: list[tuple[int, ...]], layouts: str, pads: str = "", kind: str = "") -> None:
     for norm, sample, layout, pad in product(norms.split(), samples, layouts.split(), pads.split() or [""]):
-        parts = [norm, "x".join(map(str, sample)), layout, pad, "fp32" * (dtype == F32)]
-        CASES["_".join(filter(None, parts))] = partial(image, norm, sample, layout, pad, dtype)
+        parts = [norm, "x".join(map(str, sample)), layout, pad, kind]
+        CASES["_".join(filter(None, parts))] = partial(image, norm, sample, layout, pad, kind)
 
 
 def add_rows(build: Callable[..., Workload], *cases: tuple[Any, ...]) -> None:
@@ -92,7 +97,11 @@ add_images("gn32 ln", [(128, 1, 16, 16), (128, 4, 64, 64), (256, 2)], f"{SAME} {
 add_images("gn32 l2", [(64, 4, 4), (128, 128, 128)], SAME, "mirror")
 add_images("gn32 ln", [(128, 8), (128, 8, 64, 64)], "samples-samples samples-last frames-frames frames-last")
 add_images("gn32 ln", [(128, 8), (128, 8, 64, 64)], "last-first-last last-samples-last first-last-first")
-add_images("gn32 l2", [(128, 8), (256, 7, 7), (128, 128, 128)], SAME, dtype=F32)
+add_images("gn32 l2", [(128, 8), (256, 7, 7), (128, 128, 128)], SAME, kind="fp32")
+add_images("gn32 l2", [(256, 8, 8), (128, 128, 128)], SAME, kind="dynamic")
+add_images("gn32", [(1280, 8, 8), (1280, 16, 16), (960, 16, 16), (320, 32, 32), (64, 24, 24), (96, 12, 12)], SAME)
+add_images("gn32 l2", [(128, 2), (256, 7, 7), (128, 35, 35)], "first-first", kind="small")
+add_images("gn32 l2", [(128, 8), (128, 64, 64)], SAME, "zeros", "small")
 for _width in (8, 20, 24, 48, 50, 72, 100, 127, 264, 520, 1000, 1001, 1536, 5120, 12288, 20000, 32768):
     add_rows(row_shapes.plain_rms, (ELEMENTS // _width, _width))
     add_rows(row_shapes.add_layer_norm, (ELEMENTS // 2 // _width, _width))
@@ -127,10 +136,20 @@ def measure(name: str, force: bool) -> dict[str, Any]:
     with gpu.alone_between_compilations(), fuse_pass.record() as report:
         row = distance(outputs(call()), outputs(case.fn(*case.args)))
     row["left"] = next((site.reason for site in sites or report.sites if site.outcome == "left"), None)
-    with gpu.alone():
-        source, target = (torch.ones(case.floor_bytes // 8, device="cuda") for _ in range(2))
-        floor = timed(lambda: torch.neg(source, out=target), True, flush)
-        return row | medians({"us": timed(call, True, flush), "floor": floor}, 5)
+
+    def times(**calls: Callable[[], Any]) -> dict[str, float]:
+        with gpu.alone():
+            source, target = (torch.ones(case.floor_bytes // 8, device="cuda") for _ in range(2))
+            calls["floor"] = lambda: torch.neg(source, out=target)
+            return medians({name: timed(call, True, flush) for name, call in calls.items()}, 5)
+
+    row |= times(us=call)
+    if CLOSE < row["us"] / row["floor"] <= LIMIT and not row["left"]:
+        stock = partial(torch.compile(case.fn), *case.args)
+        with gpu.alone_between_compilations():
+            stock()
+        row |= times(us=call, inductor=stock)
+    return row
 
 
 def attempt(name: str, force: bool) -> dict[str, Any]:
@@ -159,7 +178,10 @@ def main() -> int:
             row = results[name] = job.result()
             ratio = row["us"] / row["floor"] if "us" in row else math.nan
             short += [name] * (not row.get("left") and not ratio <= LIMIT)
-            print(f"{name}: {row.get('failed') or f'{ratio:.2f}'}{' (left)' * bool(row.get('left'))}", flush=True)
+            remark = f", Inductor {row['inductor'] / row['floor']:.2f}" if "inductor" in row else ""
+            print(
+                f"{name}: {row.get('failed') or f'{ratio:.2f}'}{' (left)' if row.get('left') else remark}", flush=True
+            )
             with open(given.out, "w") as file:
                 json.dump(results, file, indent=1)
     fused = sum(not row.get("left") for row in results.values())

@@ -17,7 +17,7 @@ from fuse_kernels.op import Op
 from fuse_kernels.plan import map_tensors
 from fuse_pass.options import FAMILIES
 from tests.support import offline
-from tests.support.calls import CALLS, LAST4, group_norm, image
+from tests.support.calls import CALLS, LAST4, group_norm, image, l2
 from tests.test_direct_h3 import residual_arguments, rotation_arguments
 from tests.test_direct_indexer import arguments, for_keys
 from tests.test_direct_rows import q_and_k, rope_arguments
@@ -28,6 +28,7 @@ IMAGE_OPS = {
     "group_norm_in_two": lambda: group_norm(image(2, 320, 64, 64), 32),
     "group_norm_in_three": lambda: group_norm(image(1, 128, 1024, 1024, order=LAST4), 32, order=LAST4),
     "channel_norm": CALLS["l2_mixed_pad"],
+    "transposing_1024_channels": lambda: l2(image(1, 1024, 2, 90, 160), order=[0, 2, 3, 4, 1]),
     "wide_channel_norm": CALLS["layer_norm_too_wide_for_registers"],
     "upsample": CALLS["upsample_sum"],
 }

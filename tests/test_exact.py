@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from torch._inductor import compile_fx
 
 import fuse_pass
 from benchmarks.models import MODELS, randn
@@ -419,3 +420,24 @@ def test_a_perturbed_graph_has_eagers_bits(seed, where):
         pytest.skip("PyTorch refuses it")
     print(source)
     assert_exact(fn, args, dynamic=seed % 8 == 0)
+
+
+@pytest.mark.parametrize("how", [{"options": {"use_post_grad_passes": False}}, {"mode": "lite"}])
+def test_with_inductors_hooks_turned_off_a_graph_runs_in_eager(how, device):
+    report = assert_exact(lambda x: x.sum(0).exp(), [torch.randn(1000, 64) / 10], EXACT, **how)
+    assert "a graph runs in eager, since Inductor's option" in str(report)
+
+
+def test_compiling_in_a_subprocess_keeps_the_bits(device, monkeypatch):
+    monkeypatch.setattr(compile_fx, "fx_compile_mode", compile_fx.FxCompileMode.SUBPROCESS)
+    assert_exact(lambda x: x.sum(0).exp(), [torch.randn(1000, 64) / 10], EXACT)
+
+
+def test_an_input_that_starts_elsewhere_than_when_it_was_traced(device):
+    def fn(x):
+        return rms(x), x.sum(-1)
+
+    compiled, memory = torch.compile(fn, backend=FORCED), torch.randn(64 * 1024 + 4)
+    for offset in (0, 1, 4, 3):
+        x = memory[offset:][: 64 * 1024].view(64, 1024)
+        assert all(map(torch.equal, compiled(x), fn(x)))

@@ -28,8 +28,8 @@ def poisoned_buffers(monkeypatch):
     declaration._cached_plan.cache_clear()
 
 
-def check(op):
-    got, want = op.run_kernels(multiprocessors=132), op.run_reference()
+def check(op, multiprocessors=132):
+    got, want = op.run_kernels(multiprocessors), op.run_reference()
     narrow = "16(" in op.after + op.before if hasattr(op, "after") else False
     for a, b in zip(got, want, strict=True):
         assert (a.shape, a.stride(), a.dtype) == (b.shape, b.stride(), b.dtype)
@@ -52,6 +52,19 @@ def test_group_norm_split_over_programs(name, tiling, kernel_device, monkeypatch
         tiling = dataclasses.replace(tiling, step=8 * tiling.step, channels=8 * tiling.channels)
     monkeypatch.setattr(importlib.import_module("fuse_kernels.group_norm"), "choose_tiling", lambda *_: tiling)
     check(op)
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(64, 32), (320, 32), (96, 32), (60, 5), (48, 1), (24, 24)])
+@pytest.mark.parametrize("order", [None, LAST4])
+def test_a_program_holds_many_groups_of_a_short_sample(channels, groups, order, kernel_device):
+    check(with_neighbours(group_norm(image(6, channels, 4, 5, order=order), groups, order=order or [])), 1)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], LAST4, [1, 2, 3, 0]])
+def test_a_tile_and_a_border_span_samples(order, kernel_device):
+    op = l2(image(40, 12, 1, 3, order=order), order=order, pad=[2, 0, 1, 1], pad_modes="er")
+    assert all(launch.programs < 40 for launch in op.plan(1).launches)
+    check(op, 1)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -52,7 +52,7 @@ ON_EACH = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=py
 
 @ON_EACH
 @pytest.mark.parametrize("family", CASES)
-def test_a_right_rewrite_passes_with_no_cache_and_no_cuda_graph(family, where):
+def test_a_right_rewrite_passes_with_no_cache(family, where):
     counters.clear()
     assert run(family, where, mode="reduce-overhead").fused == {family: 1}
     assert not counters["inductor"]["fxgraph_cache_miss"] + counters["inductor"]["fxgraph_cache_hit"]

@@ -1,6 +1,6 @@
 """GroupNorm, in one, two or three launches by its size.
 
-1. A small one: each program finds the moments of its groups and then normalises them, reading again from cache.
+1. A small one: each program holds its groups in registers, so they are read once.
 2. A middling one: programs store partial moments, and the programs of a second launch pool those that they need.
 3. A large one: the partial moments are pooled once, and a plain elementwise launch does the rest.
 """
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from . import formula
 from .elementwise import plan_map
-from .ends import Ends, emit, gather
+from .ends import Ends, emit, gather, keep
 from .group_tiling import choose_tiling, overlaps
 from .image import ImageOp
 from .moments import accumulate, combine, groups_of, load_partials, locate, store_partials
@@ -73,18 +73,21 @@ class GroupNorm(ImageOp):
         blocks = (power_of_two(slots), tiling.channels, tiling.positions // tiling.depth, tiling.depth, wide)
 
         args: tuple[object, ...]
-        partials = None
-        if tiling.launches > 1:
-            partials = x.new_empty((samples, self.groups, pieces, parts, 4), dtype=torch.float32)
-            args = (ends.source, partials, cut, ends.positions, constant(parts), ends.before, *blocks)
-            plan.launch(_group_moments, columns * parts, tiling.warps, *args, writes=[partials, ends.total])
-            if ends.total is not None:
-                ends = dataclasses.replace(ends, x=ends.total, before=(), total=None)
+        if tiling.launches == 1:
+            formulas = (ends.before, ends.after(self.after), self.eps)
+            args = (ends.source, ends.sink, cut, constant(ends.positions), *formulas, *blocks[:3])
+            plan.launch(_group_norm_resident, columns, tiling.warps, *args, writes=[ends.total, *ends.written])
+            return
+        partials = x.new_empty((samples, self.groups, pieces, parts, 4), dtype=torch.float32)
+        args = (ends.source, partials, cut, ends.positions, constant(parts), ends.before, *blocks)
+        plan.launch(_group_moments, columns * parts, tiling.warps, *args, writes=[partials, ends.total])
+        if ends.total is not None:
+            ends = dataclasses.replace(ends, x=ends.total, before=(), total=None)
         records = power_of_two(pieces * parts)
-        if tiling.launches < 3:
-            formulas = (ends.before, ends.after(self.after), self.eps, records)
-            args = (ends.source, ends.sink, partials, cut, ends.positions, constant(parts), *formulas, *blocks)
-            plan.launch(_group_norm, columns * parts, tiling.warps, *args, writes=[ends.total, *ends.written])
+        if tiling.launches == 2:
+            formulas = (ends.before, ends.after(self.after), self.eps)
+            args = (ends.source, ends.sink, partials, cut, ends.positions, constant(parts), *formulas, records, *blocks)
+            plan.launch(_group_norm, columns * parts, tiling.warps, *args, writes=ends.written)
             return
         mean, scale = (x.new_empty((samples, channels) + (1,) * (x.ndim - 2), dtype=torch.float32) for _ in range(2))
         args = (
@@ -104,6 +107,39 @@ class GroupNorm(ImageOp):
 
 
 declare("group_norm", GroupNorm)
+
+
+@triton.jit
+def _group_norm_resident(
+    source: tl.tuple,
+    sink: tl.tuple,
+    cut: tl.tuple,
+    positions: tl.tensor,
+    BEFORE: tl.constexpr,
+    AFTER: tl.constexpr,
+    EPS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BC: tl.constexpr,
+    BP: tl.constexpr,
+) -> None:
+    at = locate(tl.program_id(0), cut, 1)
+    tile, member = tile_at(at[0], at[1], at[2], 0, positions, BC, BP, False), groups_of(at, cut, SLOTS, BC)[2]
+    x, share = keep(source, tile, gather(source, tile, BEFORE)), 1.0 / (cut[1] * positions)
+    x -= _group_sums(tl.where(tile[4], x, 0.0), member, cut[1]) * share
+    variance = _group_sums(tl.where(tile[4], x * x, 0.0), member, cut[1]) * share
+    emit(sink, tile, evaluate(AFTER, x * tl.rsqrt(variance + EPS), source[1], tile))
+
+
+@triton.jit
+def _group_sums(terms: tl.tensor, member: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """For each channel of a tile, the sum over its group."""
+    sums = tl.sum(terms, 1)
+    if terms.shape[0] % WIDTH == 0:
+        grouped = tl.reshape(sums, (terms.shape[0] // WIDTH, WIDTH))
+        sums = tl.reshape(tl.broadcast_to(tl.sum(grouped, 1, keep_dims=True), grouped.shape), sums.shape)
+    else:
+        sums = tl.sum(tl.where(member, tl.sum(tl.where(member, sums[None, :], 0.0), 1, keep_dims=True), 0.0), 0)
+    return sums[:, None]
 
 
 @triton.jit
@@ -146,10 +182,7 @@ def _group_norm(
 ) -> None:
     at = locate(tl.program_id(0), cut, parts)
     group, held, member = groups_of(at, cut, SLOTS, BC)
-    if partials is None:
-        count, mean, spread = accumulate(source, at, member, positions, parts, BEFORE, BC, BP, DEPTH, WIDE)
-    else:
-        count, mean, spread = load_partials(partials, at[0], group, held, cut, parts, tl.arange(0, RECORDS)[None, :])
+    count, mean, spread = load_partials(partials, at[0], group, held, cut, parts, tl.arange(0, RECORDS)[None, :])
     scale = tl.sum(tl.where(member, tl.rsqrt(spread / tl.maximum(count, 1.0) + EPS), 0.0), 0)[:, None]
     mean = tl.sum(tl.where(member, mean, 0.0), 0)[:, None]
     for block in range(at[3], (positions + BP * DEPTH - 1) // (BP * DEPTH), parts):

@@ -8,6 +8,7 @@ from .sizes import Size, cdiv, hint, power_of_two
 from .tiles import channel_block
 
 LOAD = 256  # elements in one 16-byte load of a warp
+RESIDENT, TILE, PER_WARP = 16384, 4096, 1024
 
 
 @dataclass(frozen=True)
@@ -35,27 +36,33 @@ def _tiling(launches: int, step: int, positions: int, parts: int, warps: int) ->
     return Tiling(launches, step, channels, positions, depth, parts, warps)
 
 
-def _single_launch(groups: int, width: int, positions: int, channels_last: bool) -> Tiling | None:
+def _resident(groups: int, width: int, positions: int, channels_last: bool, tile: int) -> Tiling | None:
+    """One launch, if a column of whole groups fits in registers. It has about `tile` elements, or what it must."""
     rows = power_of_two(positions)
-    count = min(max(512 // (rows * width), 1), groups)
-    if channels_last:  # a column starts on 16 bytes and fills a sector
-        count = 8 // math.gcd(width, 8)
-        count = min(count * cdiv(max(16, 256 // rows), count * width), groups)
+    unit = 8 // math.gcd(width, 8) if channels_last else 1  # a column starts on 16 bytes and fills a sector
+    least = min(unit * cdiv(16 if channels_last else 1, unit * width), groups)
+    most = max(tile // rows, power_of_two(least * width)) // width
+    if width != power_of_two(width):  # its sums take a matrix of groups by channels
+        most = min(most, max(rows // 2, least))
+    counts = range(min(most, groups), least - 1, -1)
+    fitting = (count for count in counts if count % unit == 0 or count == groups)
+    count = min(fitting, key=lambda count: cdiv(groups, count) * power_of_two(count * width))
     lanes = power_of_two(count * width)
-    if lanes > 4096 or lanes * rows > 16384:
+    if lanes > 4096 or lanes * rows > RESIDENT:
         return None
-    warps = min(max(lanes * rows // 2048, 1 if lanes * rows < 1024 else 4), 16)
-    return _tiling(1, count * width, min(rows, max(warps * 2 * LOAD // lanes, 1)), 1, warps)
+    warps = min(max(lanes * rows // PER_WARP, 1 if lanes * rows < 1024 else 2 if tile > 512 else 4), 16)
+    return Tiling(1, count * width, lanes, rows, 1, 1, warps)
 
 
 def choose_tiling(ends: Ends, groups: int, multiprocessors: int) -> Tiling:
     samples, channels, positions = hint(ends.x.shape[0]), hint(ends.x.shape[1]), hint(ends.positions)
     width, rows, channels_last = channels // groups, power_of_two(positions), True in ends.channels_innermost()
     fixed_width, fixed_positions = isinstance(ends.x.shape[1], int), isinstance(ends.positions, int)
-    if fixed_width and fixed_positions and (single := _single_launch(groups, width, positions, channels_last)):
+    size = samples * channels * positions
+    tile = min(max(power_of_two(size // (8 * multiprocessors)), 512), TILE)
+    if fixed_width and fixed_positions and (single := _resident(groups, width, positions, channels_last, tile)):
         return single
 
-    size = samples * channels * positions
     warps = 2 if channels_last and size <= 2**24 else 4  # fewer warps pool their moments sooner
     elements = warps * LOAD * (8 if warps == 2 else 4) // min(1 + len(ends.whole_operands()), 2)
     # With as many channels as threads, per-channel operands would go through shared memory.

@@ -57,7 +57,7 @@ def observe(trap: Trap, fn: Callable[..., Any], args: tuple[Any, ...]) -> dict[s
     """Call `fn` on a copy of `args`; return the outputs, the arguments' whole storages and the gradients."""
     args = copy.deepcopy(args)  # keeps strides, offsets and shared storage
     with torch.set_grad_enabled(trap.grad), trap.context():
-        outputs = tree_leaves(fn(*args))
+        outputs = [leaf for leaf in tree_leaves(fn(*args)) if leaf is not None]
     inputs = {i: t for i, t in enumerate(args) if isinstance(t, Tensor)}
     seen = {f"output {i}": t for i, t in enumerate(outputs)}
     seen |= {f"argument {i}": t.new_empty(0).set_(t.untyped_storage()) for i, t in inputs.items()}

@@ -1,0 +1,139 @@
+"""A store of ours beside other uses of the memory that it writes. `test_fuzz_generated.py` mixes these at random."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+from benchmarks.subgraphs import half_split, rms
+from fuse_kernels import torch_internals
+from fuse_pass import FusedBackend
+from fuse_pass.options import Options
+from fuse_pass.verifying import VerificationError
+from fuse_patterns import row_sites
+from tests.support import emulation, offline
+from tests.support.checking import Trap, check
+from tests.support.generated import check_generated, code_of, seeded
+from tests.support.graphs import rewritten
+from tests.support.races import Race
+
+SLOTS, MOVED = 96, 80
+READS = {
+    "flat": lambda cache, source: cache.view(-1, 8, 32)[source],
+    "slice": lambda cache, source: cache.flatten(0, 1)[-MOVED:],
+    "unfold": lambda cache, source: cache.flatten(0, 1).unfold(0, MOVED, 1)[3].movedim(-1, 0),
+    "dtype": lambda cache, source: cache.view(torch.int32).flatten(0, 1)[source].view(cache.dtype),
+    "dropped_copy": lambda cache, source: cache.flatten(0, 1).clone()[source],
+}
+AFTERWARDS = {
+    "roll": lambda keys: keys.copy_(keys.roll(1, 1)),
+    "flip": lambda keys: keys.copy_(keys.flip(1)),
+    "shift": lambda keys: keys[:, :-4].copy_(keys[:, 4:].clone()),
+    "add_flipped": lambda keys: keys.add_(keys.flip(1)),
+}
+
+
+def context_shift(read, slots=SLOTS):
+    def fn(cache, cos, sin, source, target):
+        cache.view(-1, 8, 32)[target] = half_split(READS[read](cache, source), cos, sin)
+
+    moved = MOVED if slots == SLOTS else slots - 16
+    picks = (torch.randperm(slots)[:moved].clone() for _ in range(2))
+    return fn, (torch.randn(slots // 16, 16, 8, 32), torch.randn(moved, 1, 32), torch.randn(moved, 1, 32), *picks)
+
+
+def store_then(step, slots=40):
+    def fn(k, cos, sin, keys):
+        keys[:, -4:] = half_split(rms(k), cos, sin)
+        AFTERWARDS[step](keys)
+
+    return fn, (torch.randn(1, 4, 8, 32), torch.randn(4, 1, 32), torch.randn(4, 1, 32), torch.randn(1, slots, 8, 32))
+
+
+def snapshot():
+    """Inductor would drop the copy and return the cache itself."""
+
+    def fn(k, cos, sin, slots, keys):
+        keys[:, slots] = half_split(rms(k), cos, sin)
+        return keys.clone()
+
+    k, cos, sin, keys = store_then("roll")[1]
+    return fn, (k, cos, sin, torch.tensor([5, 1, 9, 2]), keys)
+
+
+def test_a_site_that_reads_the_cache_leaves_the_store_to_inductor():
+    fn, args = context_shift("flat")
+    assert_expected_inline(
+        " ".join(rewritten(fn, *args, options=Options(force=True)).work), """qk_norm_rope index_put copy_"""
+    )
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_cache_that_is_read_through_a_view(read, kernels, pretending):
+    check_generated(kernels, pretending, context_shift, read, force=True)
+
+
+@pytest.mark.parametrize("step", AFTERWARDS)
+def test_a_cache_that_is_moved_behind_the_store(step, kernels, pretending):
+    check_generated(kernels, pretending, store_then, step)
+
+
+def test_a_copy_of_the_cache_stays_a_copy(kernels, pretending):
+    check_generated(kernels, pretending, snapshot)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("build", "kind"), [(context_shift, "flat"), (store_then, "roll"), (store_then, "flip")])
+def test_a_cache_that_is_larger_than_one_wave_of_programs(build, kind):
+    fn, args = build(kind, 65536)
+    check(Trap(fn, [tuple(arg.cuda() for arg in args)]), "fuse_pass")
+
+
+@contextlib.contextmanager
+def with_faults():
+    """Hazards are judged by nodes and not by memory, and Inductor orders the writes as it does without us."""
+    with (
+        mock.patch.object(row_sites, "may_share_memory_with", lambda node: node),
+        mock.patch.object(torch_internals, "_is_ours", lambda _: False),
+    ):
+        yield
+
+
+def faulty_code(build, kind):
+    with with_faults():
+        return code_of(build, [kind])
+
+
+FAULTS = [(context_shift, "flat"), (store_then, "roll")]
+EXPOSED = pytest.mark.parametrize(("build", "kind"), FAULTS if torch.__version__ < "2.12" else FAULTS[:1])
+
+
+@EXPOSED
+@pytest.mark.parametrize("kernels", ["interpreter"], indirect=True)
+def test_the_emulation_finds_a_fault_that_is_put_back(build, kind, kernels, pretending):
+    fn, args = seeded(build, kind)
+    with pytest.raises(Race):
+        check(Trap(fn, [args]), emulation.backend_running(pretending(faulty_code, build, kind)))
+
+
+@EXPOSED
+def test_verify_finds_a_fault_that_is_put_back(build, kind, kernels, pretending, monkeypatch):
+    """With no GPU, the graph that has no checks is the emulated one, whose programs run in turn."""
+    fn, args = seeded(build, kind, *[65536] * (kernels == "cuda"))
+    if kernels == "cpu":
+        monkeypatch.setattr(emulation.races, "watching", lambda *_, **__: contextlib.nullcontext())
+        unchecked = emulation.backend_running(pretending(faulty_code, build, kind))()
+        compilations = iter([lambda module: module.forward, lambda _: unchecked])
+        monkeypatch.setattr(
+            "fuse_pass.torch_internals.Inductor.with_pass", lambda _, module, *__: next(compilations)(module)
+        )
+    compiled = torch.compile(fn, backend=FusedBackend(force=True, verify=True))
+    with with_faults(), pytest.raises(VerificationError, match=r"in the whole graph, the input \w+ differs"):
+        for _ in range(20 if kernels == "cuda" else 1):  # a race may go right
+            compiled(*(arg.to(kernels) for arg in args))
+
+
+def test_a_store_with_no_hazard_stays_in_the_kernel(pretending):
+    assert offline.launches(pretending(code_of, snapshot))[0] == "fuse_pass_qk_norm_rope"
