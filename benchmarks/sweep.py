@@ -131,7 +131,8 @@ def measure(name: str, force: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     with gpu.shared(), torch.device("cuda"):
         case = CASES[name](True)
-    sites = fuse_pass.explain(case.fn, *case.args).sites if force else []
+    with gpu.alone_between_compilations():
+        sites = fuse_pass.explain(case.fn, *case.args).sites if force else []
     call = partial(torch.compile(case.fn, backend=fuse_pass.FusedBackend(force=force)), *case.args)
     with gpu.alone_between_compilations(), fuse_pass.record() as report:
         row = distance(outputs(call()), outputs(case.fn(*case.args)))

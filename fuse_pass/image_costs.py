@@ -13,7 +13,9 @@ from fuse_patterns.nodes import depends_on_data, escapes, is_fusible, is_tensor,
 from fuse_patterns.sites import Site
 
 from .editor import after_moves
-from .policy import Costs
+from .image_speed import slownesses
+from .layout import Layout
+from .policy import Costs, too_slow
 
 
 def impossible(site: Site) -> str | None:
@@ -26,10 +28,11 @@ def impossible(site: Site) -> str | None:
     return None
 
 
-def costs(site: Site, op: ImageOp) -> Costs:
+def costs(site: Site, op: ImageOp, layout: Layout) -> Costs:
     """`op` holds fake tensors."""
     before, after = _barriers(site, op)
     elements = hint(op.x.numel())
+    whole = [operand for operand in site.operands if spans(operand.shape, op.x.shape)]
     return Costs(
         contents(site),
         op.no_kernel(op.x.device),
@@ -38,7 +41,7 @@ def costs(site: Site, op: ImageOp) -> Costs:
         before,
         after,
         after,
-        _drawback(site, op),
+        _drawback(site, op) or (too_slow(slownesses(op, whole, layout), elements) if elements else None),
     )
 
 

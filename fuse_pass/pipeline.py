@@ -121,7 +121,7 @@ class _Pass:
         fake = image_rewrite.with_fake_tensors(op)
         if reason := fake.unsupported():
             return Decision(False, reason)
-        decision = policy.decide(image_costs.costs(site, fake), self.options, self.training)
+        decision = policy.decide(image_costs.costs(site, fake, self.layout), self.options, self.training)
         if decision.fuse:
             image_rewrite.insert(self.editor, site, op, self._check(anchors))
         return decision

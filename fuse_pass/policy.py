@@ -4,12 +4,15 @@ An op is a fusion barrier, so a rewrite must save more than the barrier costs. B
 reads or writes the site's tensor once.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .options import Options
 
 BARRIER = 2  # a tensor that Inductor would have kept in registers is written and read
 LAUNCH_BOUND = 2**21  # elements; up to here one more launch costs more than a faster kernel saves
+LAUNCH = 2**22  # elements that memory reads and writes in the time that a launch takes
+MOST_FLOORS = 2
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,20 @@ class Costs:
     after: float
     launches: int  # those that the rewrite adds
     drawback: str | None  # why the kernel is a poor fit, whatever its neighbours
+
+
+@dataclass(frozen=True)
+class Slowness:
+    floors: float  # the kernel's time over that of moving its bytes, on a large tensor
+    cause: str
+
+
+def too_slow(slownesses: Iterable[Slowness], elements: int) -> str | None:
+    """A drawback, if the kernel would take over twice its floor. A small tensor's floor is mostly the launch."""
+    worst = max(slownesses, key=lambda slowness: slowness.floors, default=None)
+    if worst and LAUNCH + worst.floors * elements > MOST_FLOORS * (LAUNCH + elements):
+        return f"{worst.cause}, so the kernel would run at under half of memory speed"
+    return None
 
 
 def decide(costs: Costs, options: Options, training: bool) -> Decision:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from torch.fx import Node
 
 from fuse_kernels.rows.op import Rows
-from fuse_kernels.rows.tiling import WIDEST_RESIDENT, resident
+from fuse_kernels.rows.tiling import WIDEST_RESIDENT, resident, stored_lanes
 from fuse_kernels.rows.values import Job, Value, walk
 from fuse_kernels.sizes import hint
 from fuse_patterns.jobs import elements
@@ -28,7 +28,7 @@ from fuse_patterns.row_sites import COMPLEX_ROTATION, NORM, QUANTISER, ROTATION,
 from fuse_patterns.sums import has_bias
 
 from .layout import Layout
-from .policy import BARRIER, LAUNCH_BOUND, Costs
+from .policy import BARRIER, LAUNCH_BOUND, Costs, Slowness, too_slow
 
 
 def costs(site: RowSite, op: Rows, layout: Layout) -> Costs:
@@ -45,7 +45,7 @@ def costs(site: RowSite, op: Rows, layout: Layout) -> Costs:
         feeding = [end for end in feeding if _reads(site, end) < BARRIER * numel(end) or not _read_later(site, end)]
 
     saving, launches = _saving(site)
-    drawback = next(filter(None, map(_drawback, site.jobs)), None)
+    drawback = next(filter(None, map(_drawback, site.jobs)), None) or too_slow(_slownesses(site), size)
     if not site.along_memory:
         drawback = "its rows do not lie along memory"
     if any(value(end).ndim > 3 and layout.feeds_convolution(end) and value(end).stride(1) != 1 for end in site.ends):
@@ -118,6 +118,13 @@ def _saving(site: RowSite) -> tuple[float, int]:
     if COMPLEX_ROTATION in site.steps:
         return 6, 2
     return (1, 1) if ROTATION in site.steps and NORM in site.steps else (0, 0)
+
+
+def _slownesses(site: RowSite) -> Iterator[Slowness]:
+    for job in site.jobs if ROTATION in site.steps else ():
+        runs = [hint(lane.extent) for lane in stored_lanes(job)]
+        if any(run % 2 and run < 8 for run in runs) and max(runs) > 8:
+            yield Slowness(3.5, "it turns a few channels of a head, which are not whole vectors")
 
 
 def _drawback(job: Job) -> str | None:

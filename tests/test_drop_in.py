@@ -19,7 +19,7 @@ HAS_NAME = "name" in inspect.signature(torch.compile).parameters
 
 
 def model(x, w):
-    return F.conv2d(F.silu(F.group_norm(x, 4)), w)
+    return (F.conv2d if x.ndim == 4 else F.conv3d)(F.silu(F.group_norm(x, 4)), w)
 
 
 def arguments():
@@ -37,8 +37,9 @@ def ahead_of_time(backend, args):
 
 
 def without_cudnn(backend, args):
+    """As a 3-D convolution: for a 2-D one, stock Inductor itself expects cuDNN's strides."""
     with torch.backends.cudnn.flags(enabled=False):
-        return compiled_with()(backend, args)
+        return torch.compile(model, backend=backend)(*(arg.unsqueeze(2) for arg in args)).squeeze(2)
 
 
 def in_a_subprocess(backend, args):

@@ -82,7 +82,9 @@ def tiling(ends: Ends, multiprocessors: int) -> tuple[int, int, int]:
         bp = max(power_of_two(cdiv(2048 if ends.whole_operands() or bc > 64 else 4096, lanes)), 16 if bc <= 64 else 1)
     else:
         bp = 128 if lanes <= 96 and layouts == {False} and not ends.whole_operands() else 64
-        bp = max(bp, 4096 // power_of_two(lanes))
+    if lanes <= 16 and layouts == {False}:  # each thread holds all channels of its positions, and sums them alone
+        bp = min(512, power_of_two(ends.positions))
+        return bc, bp, max(bp // 256, 1)
     most = hardware.SHARED_MEMORY // 4  # to transpose a tile, Triton may put all of it there in fp32
     bp = min(bp, power_of_two(ends.positions), max(power_of_two(most // lanes + 1) // 2, 1))
     rows = hint(ends.samples * ends.positions)

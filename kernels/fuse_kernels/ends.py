@@ -65,6 +65,8 @@ class Ends:
         guide = next((t for t in self.whole_tensors() if not _has_channels_innermost(t)), self.target.out)
         order = [dim for dim in dimension_order(guide) if dim != 1]
         few = hint(self.positions) < FEW_POSITIONS and hint(shape[0]) > 1
+        if few and not _has_channels_innermost(guide):  # Triton must see the runs in a tile that spans samples
+            few = isinstance(self.positions, int) and (self.positions % 4 == 0 or self.positions <= 2)
         if self.frames or not same(self.target.skipped, 0) or not (few or order != usual):
             return self
         return replace(self, folded=tuple(order))

@@ -8,7 +8,7 @@ from .sizes import Size, cdiv, hint, power_of_two
 from .tiles import channel_block
 
 LOAD = 256  # elements in one 16-byte load of a warp
-RESIDENT, TILE, PER_WARP = 16384, 4096, 1024
+RESIDENT = 16384  # elements that a program may hold
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,11 @@ def _tiling(launches: int, step: int, positions: int, parts: int, warps: int) ->
     return Tiling(launches, step, channels, positions, depth, parts, warps)
 
 
-def _resident(groups: int, width: int, positions: int, channels_last: bool, tile: int) -> Tiling | None:
-    """One launch, if a column of whole groups fits in registers. It has about `tile` elements, or what it must."""
-    rows = power_of_two(positions)
+def _resident(groups: int, width: int, positions: int, channels_last: bool, share: int) -> Tiling | None:
+    """One launch, if a column of whole groups fits in registers. `share` is the elements of a multiprocessor."""
+    rows, tile = power_of_two(positions), min(max(power_of_two(share // 8), 512), 8192 if channels_last else 2048)
+    if channels_last and rows >= 256 and share > 16384 and width != power_of_two(width):  # too many lanes would idle
+        return None
     unit = 8 // math.gcd(width, 8) if channels_last else 1  # a column starts on 16 bytes and fills a sector
     least = min(unit * cdiv(16 if channels_last else 1, unit * width), groups)
     most = max(tile // rows, power_of_two(least * width)) // width
@@ -50,7 +52,10 @@ def _resident(groups: int, width: int, positions: int, channels_last: bool, tile
     lanes = power_of_two(count * width)
     if lanes > 4096 or lanes * rows > RESIDENT:
         return None
-    warps = min(max(lanes * rows // PER_WARP, 1 if lanes * rows < 1024 else 2 if tile > 512 else 4), 16)
+    if share <= 16384:  # so small a tensor that latency counts
+        warps = min(max(lanes * rows // 2048, 1 if lanes * rows < 1024 else 4), 16)
+    else:  # in channels-last the warps pool their sums through shared memory
+        warps = min(max(lanes * rows // (4096 if channels_last else 1024), 1), 8)
     return Tiling(1, count * width, lanes, rows, 1, 1, warps)
 
 
@@ -59,8 +64,8 @@ def choose_tiling(ends: Ends, groups: int, multiprocessors: int) -> Tiling:
     width, rows, channels_last = channels // groups, power_of_two(positions), True in ends.channels_innermost()
     fixed_width, fixed_positions = isinstance(ends.x.shape[1], int), isinstance(ends.positions, int)
     size = samples * channels * positions
-    tile = min(max(power_of_two(size // (8 * multiprocessors)), 512), TILE)
-    if fixed_width and fixed_positions and (single := _resident(groups, width, positions, channels_last, tile)):
+    share = size // multiprocessors
+    if fixed_width and fixed_positions and (single := _resident(groups, width, positions, channels_last, share)):
         return single
 
     warps = 2 if channels_last and size <= 2**24 else 4  # fewer warps pool their moments sooner

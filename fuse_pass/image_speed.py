@@ -1,0 +1,69 @@
+"""The shapes and layouts on which an image op is far from memory speed. The figures come from `benchmarks.sweep`."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from fuse_kernels.ends import FEW_POSITIONS
+from fuse_kernels.group_norm import GroupNorm
+from fuse_kernels.group_tiling import RESIDENT
+from fuse_kernels.image import ImageOp
+from fuse_kernels.sizes import dimension_order, hint, power_of_two, same
+from fuse_patterns.expressions import Operand
+from fuse_patterns.nodes import is_generated, value
+
+from .editor import after_moves
+from .layout import Layout
+from .policy import Slowness
+
+CHANNELS, VECTOR = 1, 8
+UNALIGNED = "its positions lie along memory in runs that are not known to be whole vectors of 8"
+
+
+def slownesses(op: ImageOp, whole: Sequence[Operand], layout: Layout) -> Iterator[Slowness]:
+    """`op` holds fake tensors, and `whole` has its operands that are as large as x."""
+    shape = op.x.shape
+    axes = [dim for dim, size in enumerate(shape) if not same(size, 1)] or [CHANNELS]
+
+    def innermost(order: Sequence[int]) -> int:
+        return [dim for dim in order if dim in axes][-1]
+
+    def innermost_given(operand: Operand) -> int:
+        if layout.follows_convolution(operand.node):
+            return CHANNELS
+        if is_generated(operand.node):  # Inductor is asked to compute it in the result's order
+            return written
+        given = after_moves(value(operand.node), operand.moves)
+        return innermost(
+            [*range(len(shape) - given.ndim), *(len(shape) - given.ndim + d for d in dimension_order(given))]
+        )
+
+    written = innermost(op.order)
+    read = set(map(innermost_given, whole))
+    positions, along_positions = math.prod(shape[2:]), axes[-1] if axes[-1] > CHANNELS else None
+    few = hint(positions) < FEW_POSITIONS
+
+    if along_positions == written and any(op.pad[2 * (written - 2) :]):
+        yield Slowness(3 + 64 / hint(shape[written]), "its padding lies along memory, between short runs of values")
+    if not (isinstance(positions, int) and positions % VECTOR == 0):
+        transposed_well = not (isinstance(op, GroupNorm) or few) and CHANNELS in {written, *read}
+        if along_positions in {written, *read} and not transposed_well:
+            yield Slowness(min(3 + 256 / hint(positions), 12), UNALIGNED)
+    if isinstance(op, GroupNorm):
+        yield from _of_group_norm(op, read, written, along_positions)
+
+
+def _of_group_norm(op: GroupNorm, read: set[int], written: int, along_positions: int | None) -> Iterator[Slowness]:
+    """The axes are those along which its tensors lie in memory."""
+    channels, positions = op.x.shape[1], math.prod(op.x.shape[2:])
+    if {written, *read} - {CHANNELS, along_positions}:
+        yield Slowness(10, "neither its channels nor its last axis lie along memory")
+    if len(read) > 1 and written != CHANNELS:
+        yield Slowness(3, "the terms of its sum have different layouts")
+    if CHANNELS in {written, *read} and hint(channels) % VECTOR:
+        yield Slowness(3, "its channels lie along memory, and are not whole vectors of 8")
+    count, fixed = hint(positions), isinstance(positions, int) and isinstance(channels, int)
+    tile = power_of_two(channels // op.groups) * power_of_two(count)
+    fills_its_tiles = fixed and CHANNELS not in read and count == power_of_two(count) and 2 * tile <= RESIDENT
+    if count < 4 * FEW_POSITIONS and not fills_its_tiles:
+        floors = (4 if count < FEW_POSITIONS else 2.5) if fixed and tile <= RESIDENT else 2 + 256 / count
+        yield Slowness(floors, "its samples are so short that pooling their moments outweighs reading them")
