@@ -8,7 +8,8 @@ import operator
 
 from torch.fx import Graph, Node
 
-from fuse_patterns.nodes import aten, is_tensor, may_share_memory_with, memory_of, prims, source
+from fuse_kernels.sizes import surely
+from fuse_patterns.nodes import aten, is_tensor, may_share_memory_with, memory_of, prims, source, value
 
 from . import torch_internals as internals
 from .editor import Editor
@@ -27,8 +28,17 @@ def keep_apart(editor: Editor) -> None:
     states = _last_states(graph)
     written = {node for node in states if node.op == "placeholder"}
     for result in filter(is_tensor, output.all_input_nodes) if written else ():
-        if memory_of(result) not in states and _oldest_state(result) in written:
+        own = memory_of(result)
+        if own not in states and not _changes_strides(own) and _oldest_state(result) in written:
             output.replace_input_with(result, editor.call(result.next, prims.clone.default, result))
+
+
+def _changes_strides(node: Node) -> bool:
+    """Inductor keeps such a copy, as one of a column."""
+    if node.target is not aten.clone.default:
+        return False
+    strides = zip(value(node).shape, value(node).stride(), value(source(node)).stride(), strict=True)
+    return any(surely(size > 1) and surely(new != old) for size, new, old in strides)
 
 
 def _last_states(graph: Graph) -> set[Node]:

@@ -54,6 +54,8 @@ wan_vae: norm_act 21/21, rms_norm 0/1
 wan_vae_stream: norm_act 21/21, rms_norm 0/1
 hunyuan_vae: norm_act 13/22
 h3_vae: qk_norm_rope 2/2, gated_residual 2/2, rms_norm 1/2
+movq: norm_act 16/16
+vidtok: norm_act 35/37
 qwen3_prefill: qk_norm_rope 4/4, rms_norm 5/5
 qwen3_decode: qk_norm_rope 4/4, rms_norm 5/5
 qwen3_5_decode: qk_norm_rope 2/2, gated_residual 0/3, rms_norm 9/18

@@ -101,7 +101,7 @@ def test_no_tokens_and_no_pages(calls):
         ("cos_sin_cache", lambda t: t.tile(3), "even width from 2 to 128"),
         ("positions", lambda p: p[1:], "positions must have"),
         ("cache", lambda c: c.view(FP8), "cache must be torch.uint8"),
-        ("cache", lambda c: c[:, 4:], "cache must have the shape"),
+        ("cache", lambda c: c[:, 4:], "cache must have rows of 1056 bytes for page_size 8"),
         ("cache", lambda c: c.to("meta"), "cache is on meta"),
         ("cache", lambda c: c[:1].expand(3, -1), "cache must not share"),
         ("out_cache_loc", lambda s: s.float(), "out_cache_loc must be"),

@@ -62,7 +62,7 @@ def test_a_program_holds_many_groups_of_a_short_sample(channels, groups, order, 
 
 @pytest.mark.parametrize("order", [[0, 1, 2, 3], LAST4, [1, 2, 3, 0]])
 def test_a_tile_and_a_border_span_samples(order, kernel_device):
-    op = l2(image(40, 12, 1, 3, order=order), order=order, pad=[2, 0, 1, 1], pad_modes="er")
+    op = l2(image(40, 12, 1, 4, order=order), order=order, pad=[2, 0, 1, 1], pad_modes="er")
     assert all(launch.programs < 40 for launch in op.plan(1).launches)
     check(op, 1)
 

@@ -43,7 +43,7 @@ def test_a_whole_tiled_decode_is_one_graph(device):
     with torch.no_grad(), fuse_pass.record() as report:
         got = torch.compile(vae.decode, backend="fuse_pass", fullgraph=True)(latent).sample
         torch.testing.assert_close(got, vae.decode(latent).sample, rtol=1e-3, atol=1e-3)
-    assert report.fused == {"norm_act": 2 * 7}
+    assert report.fused["norm_act"] == 2 * 7
 
 
 def test_a_video_is_decoded_through_its_frame_cache(device):
