@@ -65,5 +65,5 @@ def _of_group_norm(op: GroupNorm, read: set[int], written: int, along_positions:
     tile = power_of_two(channels // op.groups) * power_of_two(count)
     fills_its_tiles = fixed and CHANNELS not in read and count == power_of_two(count) and 2 * tile <= RESIDENT
     if count < 4 * FEW_POSITIONS and not fills_its_tiles:
-        floors = (4 if count < FEW_POSITIONS else 2.5) if fixed and tile <= RESIDENT else 2 + 256 / count
+        floors = (4 if count < FEW_POSITIONS else 2.5) if fixed and tile <= RESIDENT else 2 + 128 / count
         yield Slowness(floors, "its samples are so short that pooling their moments outweighs reading them")
