@@ -11,7 +11,7 @@ import fuse_kernels
 import fuse_patterns
 from fuse_kernels.op import source_hash
 
-from . import eager_only, earlier_reads, exact, faults, lowering, pipeline, verifying_graphs, waits
+from . import eager_only, earlier_reads, exact, faults, fresh_outputs, lowering, pipeline, verifying_graphs, waits
 from . import torch_internals as internals
 from .captured import has_supported_device, wants_gradients
 from .layout import library_settings
@@ -129,7 +129,7 @@ def _steps(options: Options, training: bool, reports: list[Report], detailed: bo
         if options.exact:
             exact.keep_addresses(graph)
 
-    steps = internals.Steps(run, [earlier_reads.restore])
+    steps = internals.Steps(run, [fresh_outputs.keep_apart, earlier_reads.restore])
     return steps._replace(last=[exact.hand_to_eager], decomposed=exact.DECOMPOSED) if options.exact else steps
 
 

@@ -1,19 +1,18 @@
 """Keeps a result of the graph out of the memory of an input that the graph writes to.
 
-Inductor drops a copy such as `cache.clone()`, and afterwards makes the write in place. It then returns the input
-itself, which the next write changes. Needed up to torch 2.16 at least.
+Inductor drops a copy such as `cache.clone()` or `cache ** 1`, and afterwards makes the write in place. It then returns
+the input itself, which the next write changes. Needed up to torch 2.16 at least.
 """
 
 import operator
 
 from torch.fx import Graph, Node
 
-from fuse_kernels.sizes import surely
-from fuse_patterns.nodes import aten, is_tensor, may_share_memory_with, memory_of, prims, source, value
+from fuse_patterns.nodes import aten, is_tensor, memory_of, source, value
 
 from . import torch_internals as internals
-from .editor import Editor
 
+FRESH = "fuse_pass_fresh"
 IN_PLACE_LATER = {
     aten.index_put,
     aten._unsafe_index_put,
@@ -23,34 +22,34 @@ IN_PLACE_LATER = {
 }
 
 
-def keep_apart(editor: Editor) -> None:
-    graph, output = editor.graph, editor.graph.output_node()
-    states = _last_states(graph)
-    written = {node for node in states if node.op == "placeholder"}
-    for result in filter(is_tensor, output.all_input_nodes) if written else ():
-        own = memory_of(result)
-        if own not in states and not _changes_strides(own) and _oldest_state(result) in written:
-            output.replace_input_with(result, editor.call(result.next, prims.clone.default, result))
-
-
-def _changes_strides(node: Node) -> bool:
-    """Inductor keeps such a copy, as one of a column."""
-    if node.target is not aten.clone.default:
-        return False
-    strides = zip(value(node).shape, value(node).stride(), value(source(node)).stride(), strict=True)
-    return any(surely(size > 1) and surely(new != old) for size, new, old in strides)
-
-
-def _last_states(graph: Graph) -> set[Node]:
-    """The inputs that are written, and their new values. A view of one of these is an alias in eager too."""
+def mark(graph: Graph) -> None:
+    """Before Inductor's passes: note the places of the results that are new tensors in eager."""
+    output = graph.output_node()
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    return {memory_of(node) for copy in copies for node in (copy, *copy.all_input_nodes)}
+    states = {memory_of(node) for copy in copies for node in (copy, *copy.all_input_nodes)}
+    results = enumerate(internals.tree_leaves(output.args) if copies else ())
+    output.meta[FRESH] = [
+        place for place, node in results if isinstance(node, Node) and is_tensor(node) and memory_of(node) not in states
+    ]
+
+
+def keep_apart(graph: Graph) -> None:
+    """After those passes, and before Inductor makes writes in place."""
+    output = graph.output_node()
+    written = {source(copy) for copy in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    for place in output.meta.get(FRESH, ()):
+        results = list(output.args[0])  # type: ignore[arg-type]
+        if _oldest_state(result := results[place]) in written:
+            with graph.inserting_after(result), internals.faking(value(result)):
+                results[place] = graph.call_function(aten.clone.default, (result,))
+                results[place].meta["val"] = value(result).clone()
+            output.update_arg(0, tuple(results))
 
 
 def _oldest_state(node: Node) -> Node:
-    """The node in whose memory it lies if Inductor drops every copy and makes every write in place."""
+    """The node in whose memory it lies if Inductor makes every write in place."""
     while True:
-        node = may_share_memory_with(node)
+        node = memory_of(node)
         if getattr(node.target, "overloadpacket", None) in IN_PLACE_LATER:
             node = source(node)
         elif node.target is operator.getitem and (base := internals.written_base(node)):

@@ -49,7 +49,7 @@ def run(graph: Graph, options: Options, training: bool, detailed: bool = True) -
     state.share_masks()
     state.settle_layouts()
     if has_our_op(graph):
-        fresh_outputs.keep_apart(state.editor)
+        fresh_outputs.mark(graph)
     graph.lint()
     for miss, source in misses:
         if miss.node not in state.claimed and miss.node not in state.editor.erased:

@@ -32,7 +32,26 @@ AFTERWARDS = {
     "flip": lambda keys: keys.copy_(keys.flip(1)),
     "shift": lambda keys: keys[:, :-4].copy_(keys[:, 4:].clone()),
     "add_flipped": lambda keys: keys.add_(keys.flip(1)),
+    "transpose": lambda keys: keys[:, :32].copy_(keys[:, :32].transpose(1, 3).clone()),
+    "transpose_whole": lambda keys: keys.view(32, 10, 32).copy_(keys.view(32, 10, 32).transpose(0, 2).clone()),
+    "complex": lambda keys: keys.copy_(
+        torch.view_as_real(torch.view_as_complex(keys.unflatten(-1, (-1, 2)))).flatten(-2).roll(1, 1)
+    ),
+    "custom_op": lambda keys: shift_into(keys, keys.clone()),
 }
+COPIES = {
+    "clone": torch.clone,
+    "repeat": lambda keys: keys.repeat(1, 1, 1, 1),
+    "power": lambda keys: keys**1,
+    "ones": lambda keys: keys * torch.ones_like(keys),
+    "part": lambda keys: keys[0].clone(),
+}
+
+
+@torch.library.custom_op("fuse_pass_tests::shift_into", mutates_args=["target"])
+def shift_into(target: torch.Tensor, source: torch.Tensor) -> None:
+    for slot in range(1, target.shape[1]):
+        target[:, slot] = source[:, slot - 1]
 
 
 def context_shift(read, slots=SLOTS):
@@ -52,12 +71,12 @@ def store_then(step, slots=40):
     return fn, (torch.randn(1, 4, 8, 32), torch.randn(4, 1, 32), torch.randn(4, 1, 32), torch.randn(1, slots, 8, 32))
 
 
-def snapshot():
+def snapshot(copy="clone"):
     """Inductor would drop the copy and return the cache itself."""
 
     def fn(k, cos, sin, slots, keys):
         keys[:, slots] = half_split(rms(k), cos, sin)
-        return keys.clone()
+        return COPIES[copy](keys)
 
     k, cos, sin, keys = store_then("roll")[1]
     return fn, (k, cos, sin, torch.tensor([5, 1, 9, 2]), keys)
@@ -80,8 +99,30 @@ def test_a_cache_that_is_moved_behind_the_store(step, kernels, pretending):
     check_generated(kernels, pretending, store_then, step)
 
 
-def test_a_copy_of_the_cache_stays_a_copy(kernels, pretending):
-    check_generated(kernels, pretending, snapshot)
+@pytest.mark.parametrize("copy", COPIES)
+def test_a_copy_of_the_cache_stays_a_copy(copy, kernels, pretending):
+    check_generated(kernels, pretending, snapshot, copy)
+
+
+def swap():
+    def fn(k, cos, sin, keys, values):
+        keys[:, -4:] = half_split(rms(k), cos, sin)
+        torch._foreach_copy_([keys, values], [values.clone(), keys.clone()])
+
+    args = store_then("roll")[1]
+    return fn, (*args, torch.randn_like(args[-1]))
+
+
+def test_a_swap_as_a_list_goes_through_temporaries(pretending):
+    """The emulation cannot run such a kernel. The caches are its only tensors that exist in front of the graph."""
+    code = pretending(code_of, swap)
+    assert code[code.index("def call(") :].count("empty_strided_cuda(") == 2
+
+
+@pytest.mark.gpu
+def test_two_caches_are_swapped_as_a_list():
+    fn, args = seeded(swap)
+    check(Trap(fn, [tuple(arg.cuda() for arg in args)]), "fuse_pass")
 
 
 @pytest.mark.gpu

@@ -39,7 +39,7 @@ def swiglu(**changed):
     ("call", "name", "given"),
     [
         *((store, "page_size", given) for given in (8.0, "8", None, True, 6, 16)),
-        *((rope, "is_neox", given) for given in ("no", None, torch.ones(2))),
+        *((rope, "is_neox", given) for given in ("no", None, torch.ones(2), torch.ones(2).numpy())),
         *((rope, "eps", given) for given in ("small", None, -1.0, torch.ones(2))),
         *((swiglu, "alpha", given) for given in ("2", torch.nan, torch.ones(2))),
         *((swiglu, "out_dtype", given) for given in ("bf16", torch.int8)),

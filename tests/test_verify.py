@@ -1,6 +1,7 @@
 """The option verify: silent on right rewrites, and loud on a wrong kernel or a wrong matcher."""
 
 import inspect
+import threading
 
 import pytest
 import torch
@@ -104,3 +105,19 @@ def test_no_trap_raises_a_false_alarm(name):
 def test_symbolic_sizes(device):
     calls = [(randn(n, 4, 32), randn(32), randn(n, 1, 32), randn(n, 1, 32)) for n in (6, 9)]
     check(Trap(attention, calls, compile_kwargs={"dynamic": True}, one_graph=True), VERIFY)
+
+
+def test_an_input_with_an_attribute_that_cannot_be_copied():
+    x = randn(6, 32)
+    x.lock = threading.Lock()
+    torch.testing.assert_close(torch.compile(rms, backend=VERIFY)(x), rms(x))
+
+
+def test_uninitialised_memory_in_a_result_is_not_compared():
+    def fn(x):
+        return rms(x), torch.empty(4096)
+
+    compiled, x = torch.compile(fn, backend=VERIFY), randn(6, 32)
+    for litter in range(10):
+        del [torch.full((4096,), 10.0**litter) for _ in range(3)][:]
+        torch.testing.assert_close(compiled(x)[0], rms(x))

@@ -41,7 +41,8 @@ def fused_inplace_qknorm_rope(
     checks.tensor("k_weight", k_weight, q, (width,), [q.dtype])
     checks.eps(eps)
     checks.flag("is_neox", is_neox)
-    head_dim, rope_dim = checks.integer("head_dim", head_dim), checks.integer("rope_dim", rope_dim)
+    checks.number("head_dim", head_dim)
+    checks.number("rope_dim", rope_dim)
     width = operator.index(width)  # fixed, also under dynamic shapes
     turned = turned_width(q, cos_sin_cache, positions)
     checks.require(head_dim in (0, width), f"head_dim is {head_dim}, but q's heads are {width} wide")

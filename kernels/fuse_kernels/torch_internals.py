@@ -34,18 +34,18 @@ def order_inductors_writes() -> None:
     from torch._inductor.graph import GraphLowering
     from torch._inductor.scheduler import Scheduler
 
-    lower, fusable = GraphLowering.call_function, Scheduler.fusable_weak_dep
+    lower, fusable = GraphLowering.call_function, Scheduler.can_fuse
 
     def call_function(graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
-        if getattr(target, "namespace", None) in ("aten", "prims", "fuse_pass") and target._schema.is_mutable:
+        if isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable:
             args, kwargs = _before_write(graph, target, args, kwargs) if _is_ours(graph) else (args, kwargs)
         return lower(graph, target, args, kwargs)
 
-    def fusable_weak_dep(scheduler: Any, dependency: Any, reader: Any, writer: Any) -> bool:
-        allowed = fusable(scheduler, dependency, reader, writer)
-        return allowed and _reads_where_it_writes(scheduler, dependency.mutating_buf, reader, writer)
+    def can_fuse(scheduler: Any, first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
+        allowed = fusable(scheduler, first, second, *args, **kwargs)  # which may reorder their loops
+        return allowed and not (_would_race(scheduler, first, second) or _would_race(scheduler, second, first))
 
-    GraphLowering.call_function, Scheduler.fusable_weak_dep = call_function, fusable_weak_dep  # type: ignore[method-assign, assignment]
+    GraphLowering.call_function, Scheduler.can_fuse = call_function, can_fuse  # type: ignore[method-assign, assignment]
 
 
 def has_our_op(graph: torch.fx.Graph) -> bool:
@@ -139,17 +139,25 @@ def never_inline(buffer: Any) -> None:
     buffer._force_realize = True
 
 
-def _reads_where_it_writes(scheduler: Any, written: str, reader: Any, writer: Any) -> bool:
+def _would_race(scheduler: Any, reader: Any, writer: Any) -> bool:
+    """Whether in one kernel `reader` would read an element that `writer` changes in place from another thread."""
     from torch._inductor.dependencies import WeakDep
     from torch._inductor.virtualized import V
 
-    def real(name: str) -> str:
-        return scheduler.mutation_real_name.get(name, name)
+    def real(access: Any) -> str:
+        return scheduler.mutation_real_name.get(access.name, access.name)
 
     def place(access: Any) -> tuple[Any, ...]:
-        return real(access.name), getattr(access, "size", None), getattr(access, "size", None) and access.index
+        return real(access), getattr(access, "size", None), getattr(access, "size", None) and access.index
 
-    (write,) = (access for access in writer.read_writes.writes if access.name == written)
-    reads = (access for access in reader.read_writes.reads if not isinstance(access, WeakDep))
-    sharing = [read for read in reads if _memory(V.graph, real(read.name)) == _memory(V.graph, real(written))]
-    return all(place(read) == place(write) for read in sharing) or not _is_ours(V.graph)
+    writes = [write for node in writer.get_nodes() for write in node.read_writes.writes if real(write) != write.name]
+    if not (writes and _is_ours(V.graph)):
+        return False
+    reads = [read for node in reader.get_nodes() for read in node.read_writes.reads if not isinstance(read, WeakDep)]
+    side_by_side = reader.is_foreach() or writer.is_foreach()  # each tensor of a list has threads of its own
+    return any(
+        side_by_side or place(read) != place(write)
+        for write in writes
+        for read in reads
+        if _memory(V.graph, real(read)) == _memory(V.graph, real(write))
+    )

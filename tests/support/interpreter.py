@@ -13,6 +13,7 @@ def fma(a, b, c):
 
 def mend(monkeypatch):
     convert, patch_tensor = interpreter._convert_float, interpreter._patch_lang_tensor
+    splat = interpreter.InterpreterBuilder.create_splat
 
     def convert_to_nearest(values, source, target, mode):  # the original truncates, and mangles subnormals
         if (source, target) == (tl.float32, tl.bfloat16):
@@ -33,6 +34,11 @@ def mend(monkeypatch):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def splat_as_it_is(builder, shape, scalar):  # a comparison's result has the type of its operands
+        truth = scalar.data.dtype == np.bool_
+        return splat(builder, shape, interpreter.TensorHandle(scalar.data, tl.int1) if truth else scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat_as_it_is)
     monkeypatch.setattr(interpreter, "_convert_float", convert_to_nearest)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fma", fuse)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
