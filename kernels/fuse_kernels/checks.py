@@ -56,7 +56,7 @@ def integer(name: str, given: Any) -> int:
 
 
 def flag(name: str, given: Any) -> None:
-    if isinstance(given, Tensor) or getattr(given, "ndim", 0) or given not in (False, True):
+    if isinstance(given, Tensor) or getattr(given, "shape", ()) != () or given not in (False, True):
         raise TypeError(f"{name} must be True or False, not {given!r}")
 
 
