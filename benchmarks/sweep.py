@@ -3,7 +3,7 @@
     python -m benchmarks.sweep [--force] [PATTERN ...]
 
 A site that is fused by default may take at most twice its floor. Under --force the others are timed too, which shows
-what the policy avoids. Stock Inductor is timed too where it might be faster: between 1.15 and 2 floors. Most cases
+what the policy avoids. Stock Inductor is timed too where it might be faster: at over 1.15 floors. Most cases
 move so many bytes that their floor is the memory's speed, not a launch.
 """
 
@@ -102,6 +102,7 @@ add_images("gn32 l2", [(256, 8, 8), (128, 128, 128)], SAME, kind="dynamic")
 add_images("gn32", [(1280, 8, 8), (1280, 16, 16), (960, 16, 16), (320, 32, 32), (64, 24, 24), (96, 12, 12)], SAME)
 add_images("gn32 l2", [(128, 2), (256, 7, 7), (128, 35, 35)], "first-first", kind="small")
 add_images("gn32 l2", [(128, 8), (128, 64, 64)], SAME, "zeros", "small")
+add_images("gn32", [(256, 4, 4), (256, 8, 8), (1280, 8, 8), (1280, 16, 16)], "last-last", kind="small")
 for _width in (8, 20, 24, 48, 50, 72, 100, 127, 264, 520, 1000, 1001, 1536, 5120, 12288, 20000, 32768):
     add_rows(row_shapes.plain_rms, (ELEMENTS // _width, _width))
     add_rows(row_shapes.add_layer_norm, (ELEMENTS // 2 // _width, _width))
@@ -145,7 +146,7 @@ def measure(name: str, force: bool) -> dict[str, Any]:
             return medians({name: timed(call, True, flush) for name, call in calls.items()}, 5)
 
     row |= times(us=call)
-    if CLOSE < row["us"] / row["floor"] <= LIMIT and not row["left"]:
+    if row["us"] > CLOSE * row["floor"] and not row["left"]:
         stock = partial(torch.compile(case.fn), *case.args)
         with gpu.alone_between_compilations():
             stock()

@@ -52,7 +52,7 @@ def _drawback(site: Site, op: ImageOp) -> str | None:
         return "its channels are too many, or too variable, to be read only once"
     if isinstance(op, ChannelNorm) and _channels_first(op) and op.x.shape[1] > 512:
         return "its channels are too many for a channels-first tile"
-    if isinstance(op, GroupNorm) and hint(math.prod(op.x.shape[2:])) < 16:
+    if isinstance(op, GroupNorm) and hint(math.prod(op.x.shape[2:])) < 8:
         return "with so few positions in each sample, Inductor's kernel is faster"
     return None
 

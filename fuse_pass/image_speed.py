@@ -16,6 +16,7 @@ from .layout import Layout
 from .policy import Slowness
 
 CHANNELS, VECTOR = 1, 8
+SHORT = 1024  # positions; below this, pooling a sample's moments takes about as long as reading it
 UNALIGNED = "its positions lie along memory in runs that are not known to be whole vectors of 8"
 
 
@@ -47,7 +48,7 @@ def slownesses(op: ImageOp, whole: Sequence[Operand], layout: Layout) -> Iterato
     if not (isinstance(positions, int) and positions % VECTOR == 0):
         transposed_well = not (isinstance(op, GroupNorm) or few) and CHANNELS in {written, *read}
         if along_positions in {written, *read} and not transposed_well:
-            yield Slowness(min(3 + 256 / hint(positions), 12), UNALIGNED)
+            yield Slowness(min(2.7 + 170 / hint(positions), 10), UNALIGNED)
     if isinstance(op, GroupNorm):
         yield from _of_group_norm(op, read, written, along_positions)
 
@@ -57,13 +58,13 @@ def _of_group_norm(op: GroupNorm, read: set[int], written: int, along_positions:
     channels, positions = op.x.shape[1], math.prod(op.x.shape[2:])
     if {written, *read} - {CHANNELS, along_positions}:
         yield Slowness(10, "neither its channels nor its last axis lie along memory")
-    if len(read) > 1 and written != CHANNELS:
-        yield Slowness(3, "the terms of its sum have different layouts")
+    if len(read) > 1:
+        yield Slowness(2.2, "the terms of its sum have different layouts")
     if CHANNELS in {written, *read} and hint(channels) % VECTOR:
-        yield Slowness(3, "its channels lie along memory, and are not whole vectors of 8")
-    count, fixed = hint(positions), isinstance(positions, int) and isinstance(channels, int)
-    tile = power_of_two(channels // op.groups) * power_of_two(count)
-    fills_its_tiles = fixed and CHANNELS not in read and count == power_of_two(count) and 2 * tile <= RESIDENT
-    if count < 4 * FEW_POSITIONS and not fills_its_tiles:
-        floors = (4 if count < FEW_POSITIONS else 2.5) if fixed and tile <= RESIDENT else 2 + 128 / count
-        yield Slowness(floors, "its samples are so short that pooling their moments outweighs reading them")
+        yield Slowness(2.5, "its channels lie along memory, and are not whole vectors of 8")
+    count, width = hint(positions), hint(channels) // op.groups
+    fixed = isinstance(positions, int) and isinstance(channels, int)
+    if count < SHORT and not (fixed and power_of_two(width) * power_of_two(count) <= RESIDENT):
+        yield Slowness(2 + 160 / count, "its samples are short, and their groups cannot be held in registers")
+    elif count < SHORT and CHANNELS in read and width != power_of_two(width):
+        yield Slowness(2.1 + 6 / width, "its samples are short, and its groups are no power of two wide")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from torch.fx import Node
 
 from fuse_kernels.rows.op import Rows
-from fuse_kernels.rows.tiling import WIDEST_RESIDENT, resident, stored_lanes
+from fuse_kernels.rows.tiling import WIDEST_RESIDENT, resident, row_width, stored_lanes
 from fuse_kernels.rows.values import Job, Value, walk
 from fuse_kernels.sizes import hint
 from fuse_patterns.jobs import elements
@@ -28,7 +28,7 @@ from fuse_patterns.row_sites import COMPLEX_ROTATION, NORM, QUANTISER, ROTATION,
 from fuse_patterns.sums import has_bias
 
 from .layout import Layout
-from .policy import BARRIER, LAUNCH_BOUND, Costs, Slowness, too_slow
+from .policy import BARRIER, LAUNCH, LAUNCH_BOUND, Costs, Slowness, too_slow
 
 
 def costs(site: RowSite, op: Rows, layout: Layout) -> Costs:
@@ -46,6 +46,8 @@ def costs(site: RowSite, op: Rows, layout: Layout) -> Costs:
 
     saving, launches = _saving(site)
     drawback = next(filter(None, map(_drawback, site.jobs)), None) or too_slow(_slownesses(site), size)
+    if size > LAUNCH and all(_is_narrow(job, ROTATION in site.steps) for job in site.jobs):
+        drawback = "its rows are so narrow that Inductor's kernel is as fast"
     if not site.along_memory:
         drawback = "its rows do not lie along memory"
     if any(value(end).ndim > 3 and layout.feeds_convolution(end) and value(end).stride(1) != 1 for end in site.ends):
@@ -120,11 +122,16 @@ def _saving(site: RowSite) -> tuple[float, int]:
     return (1, 1) if ROTATION in site.steps and NORM in site.steps else (0, 0)
 
 
+def _is_narrow(job: Job, rotates: bool) -> bool:
+    """Several heads share a rotation's tables, and so count as one row."""
+    return bool(job.reductions) and row_width(job) < 32 and not (rotates and len(job.rows) > 1)
+
+
 def _slownesses(site: RowSite) -> Iterator[Slowness]:
     for job in site.jobs if ROTATION in site.steps else ():
         runs = [hint(lane.extent) for lane in stored_lanes(job)]
         if any(run % 2 and run < 8 for run in runs) and max(runs) > 8:
-            yield Slowness(3.5, "it turns a few channels of a head, which are not whole vectors")
+            yield Slowness(2.5, "it turns a few channels of a head, which are not whole vectors")
 
 
 def _drawback(job: Job) -> str | None:

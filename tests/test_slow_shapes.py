@@ -1,4 +1,4 @@
-"""The policy on the sweep's cases: a kernel that would run at under half of memory speed is left, with its cause."""
+"""The policy on the sweep's cases: a kernel that would run at under half of memory speed is left."""
 
 import pytest
 import torch
@@ -23,9 +23,12 @@ def reason(name, full=True):
         ("ln_160x1501_first-first", "not known to be whole vectors", "ln_160x1501_last-last"),
         ("gn32_128x133x147_first-last", "not known to be whole vectors", "l2_128x133x147_first-last"),
         ("gn32_128x128x128_first-first_dynamic", "not known to be whole", "gn32_128x128x128_last-last_dynamic"),
-        ("gn32_320x8x8_last-last", "its samples are so short", "gn32_320x8x8_first-first"),
+        ("gn32_320x8x8_last-last", "its groups are no power of two wide", "gn32_256x7x7_last-last"),
+        ("gn32_256x8x8_last-last_dynamic", "cannot be held in registers", "gn32_320x8x8_first-first"),
+        ("plain_rms_1677721_20", "its rows are so narrow", "plain_rms_699050_48"),
+        ("rotation_pairs_1048576_1_1_16_16_True", "its rows are so narrow", "rotation_pairs_13107_40_40_32_32_True"),
         ("gn32_128x8x64x64_frames-frames", "neither its channels nor its last axis", "ln_128x8x64x64_frames-frames"),
-        ("gn32_128x8x64x64_first-last-first", "have different layouts", "gn32_128x8x64x64_last-first-last"),
+        ("gn32_128x8x64x64_first-last-first", "have different layouts", "ln_128x8x64x64_first-last-first"),
         ("gn1_3x256x256_last-last", "its channels lie along memory", "gn1_3x256x256_first-first"),
         ("rotation_halves_37449_7_7_64_6_True", "it turns a few channels", "rotation_halves_16384_2_2_512_64_True"),
     ],

@@ -52,9 +52,9 @@ def _resident(groups: int, width: int, positions: int, channels_last: bool, shar
     lanes = power_of_two(count * width)
     if lanes > 4096 or lanes * rows > RESIDENT:
         return None
-    if share <= 16384:  # so small a tensor that latency counts
+    if share <= 16384 and not (channels_last and rows < 64):  # so small a tensor that latency counts
         warps = min(max(lanes * rows // 2048, 1 if lanes * rows < 1024 else 4), 16)
-    else:  # in channels-last the warps pool their sums through shared memory
+    else:  # in channels-last, warps pool their sums through shared memory, which is slow
         warps = min(max(lanes * rows // (4096 if channels_last else 1024), 1), 8)
     return Tiling(1, count * width, lanes, rows, 1, 1, warps)
 

@@ -67,7 +67,7 @@ def tilings(jobs: Sequence[Job], multiprocessors: int) -> list[Tiling]:
     return [_tiling(job, warps, few) for job in jobs]
 
 
-def _width(job: Job) -> int:
+def row_width(job: Job) -> int:
     """Lanes in a row. Two results of one row, such as a sum and its norm, count once."""
     written: Counter[Hashable] = Counter()
     for store in {store.value: store for store in job.stores}.values():
@@ -77,11 +77,11 @@ def _width(job: Job) -> int:
 
 
 def _held(job: Job) -> int:
-    return _width(job) * (job.rows[-1].extent if job.across_heads else 1)
+    return row_width(job) * (job.rows[-1].extent if job.across_heads else 1)
 
 
 def _programs_at_most(job: Job) -> int:
-    elements = math.prod(hint(var.extent) for var in job.rows) * _width(job)
+    elements = math.prod(hint(var.extent) for var in job.rows) * row_width(job)
     return cdiv(elements, max(_held(job) if job.reductions else 0, SMALLEST_TILE))
 
 
@@ -127,7 +127,7 @@ def _block(extents: Sequence[int], least: int, most: int) -> int:
 
 def _tiling(job: Job, warps: int, few: bool) -> Tiling:
     vectors = 256 * warps  # elements, at 8 a thread
-    extents, heads, width = [hint(extent) for extent in row_extents(job)], hint(job.rows[-1].extent), _width(job)
+    extents, heads, width = [hint(extent) for extent in row_extents(job)], hint(job.rows[-1].extent), row_width(job)
     chunks: Chunks = "held" if resident(job) else "looped"
     if job.across_heads:
         most = max(vectors // power_of_two(width), 1)
