@@ -38,6 +38,10 @@ AFTERWARDS = {
         torch.view_as_real(torch.view_as_complex(keys.unflatten(-1, (-1, 2)))).flatten(-2).roll(1, 1)
     ),
     "custom_op": lambda keys: shift_into(keys, keys.clone()),
+    "integers_then_scatter": lambda keys: (
+        keys.view(torch.int32)[:, 1:].copy_(keys.view(torch.int32)[:, :-1].clone()),
+        keys.index_copy_(1, torch.arange(2, device=keys.device), keys[:, 7:9] * 2),
+    ),
 }
 COPIES = {
     "clone": torch.clone,
@@ -102,6 +106,18 @@ def test_a_cache_that_is_moved_behind_the_store(step, kernels, pretending):
 @pytest.mark.parametrize("copy", COPIES)
 def test_a_copy_of_the_cache_stays_a_copy(copy, kernels, pretending):
     check_generated(kernels, pretending, snapshot, copy)
+
+
+def read_as_complex():
+    def fn(k, cos, sin, slots, keys):
+        keys[:, slots] = half_split(rms(k), cos, sin)
+        return AFTERWARDS["complex"](keys).roll(1, 1) * 2
+
+    return fn, snapshot()[1]
+
+
+def test_a_read_through_a_complex_view_comes_before_the_next_write(kernels, pretending):
+    check_generated(kernels, pretending, read_as_complex)
 
 
 def swap():

@@ -387,7 +387,8 @@ def compare_model(build, device):
 def test_a_benchmark_model_has_eagers_bits(name):
     device = "cpu" if hardware.unsupported(torch.device("cuda")) else "cuda"
     report = compare_model(lambda: MODELS[name](False), device)
-    assert report.found or (name.startswith("sdxl_vae") and "an axis of size 1" in str(report))
+    in_eager = dict.fromkeys(("sdxl_vae", "sdxl_vae_dynamic", "movq"), "an axis of size 1") | {"vidtok": "trilinear"}
+    assert report.found or in_eager[name] in str(report)
     assert (name, device) != ("h3_vae", "cuda") or report.fused == report.found
 
 

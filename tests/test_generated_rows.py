@@ -193,6 +193,6 @@ def launches_around_a_cleared_linecache(name):
     return found
 
 
-@pytest.mark.parametrize(("name", "kernel"), [("swiglu7", "swiglu"), ("group_norm_unet_nhwc", "group_norm")])
+@pytest.mark.parametrize(("name", "kernel"), [("swiglu7", "swiglu"), ("group_norm_unet_nhwc", "group_norm_resident")])
 def test_a_kernel_compiles_again_after_linecache_is_cleared(pretending, name, kernel):
     assert pretending(launches_around_a_cleared_linecache, name) == [[f"fuse_pass_{kernel}"]] * 2

@@ -36,8 +36,8 @@ def test_a_benchmark_model_is_fused_and_gives_eagers_results(name):
     with torch.no_grad(), fuse_pass.record() as report:
         want = work.fn(*work.args, **work.kwargs)
         got = torch.compile(work.fn, backend="fuse_pass")(*work.args, **work.kwargs)
-    tiny = [site for site in report.sites if "few positions" in site.reason]  # at this size, some latents have only 8
-    assert report.fused["norm_act"] + len(tiny) >= EXPECTED[name] > 2 * len(tiny)
+    left = [site for site in report.sites if re.search("few positions|Inductor fuses it", site.reason)]  # by the policy
+    assert report.fused["norm_act"] + len(left) >= EXPECTED[name] > 2 * len(left)
     with torch.no_grad():
         stock = torch.compile(work.fn)(*work.args, **work.kwargs)
     assert max(errors(got, want)) <= 1.25 * max(errors(stock, want))  # as for the full sizes

@@ -34,7 +34,7 @@ def order_inductors_writes() -> None:
     from torch._inductor.graph import GraphLowering
     from torch._inductor.scheduler import Scheduler
 
-    lower, fusable = GraphLowering.call_function, Scheduler.can_fuse
+    lower, fusable, compute = GraphLowering.call_function, Scheduler.can_fuse, Scheduler.compute_dependencies
 
     def call_function(graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable:
@@ -45,7 +45,12 @@ def order_inductors_writes() -> None:
         allowed = fusable(scheduler, first, second, *args, **kwargs)  # which may reorder their loops
         return allowed and not (_would_race(scheduler, first, second) or _would_race(scheduler, second, first))
 
+    def compute_dependencies(scheduler: Any) -> None:
+        compute(scheduler)
+        _wait_for_reads_of_aliases(scheduler)
+
     GraphLowering.call_function, Scheduler.can_fuse = call_function, can_fuse  # type: ignore[method-assign, assignment]
+    Scheduler.compute_dependencies = compute_dependencies  # type: ignore[method-assign, assignment]
 
 
 def has_our_op(graph: torch.fx.Graph) -> bool:
@@ -90,6 +95,8 @@ def _before_write(graph: Any, target: Any, args: Any, kwargs: Any) -> tuple[Any,
     ]
     if not written or (target is aten.copy_.default and args[0] is args[1]):
         return args, kwargs
+    if target is not aten.copy_.default and written[0] is args[0] and _is_retyped_temporary(graph, args[0]):
+        written[0] = given[next(iter(given))] = graph.env[graph.current_node.args[0]] = lowering.clone(args[0])
     for buffer in written:
         buffer.realize()
     memories = {memory for buffer in written for memory in _memories(graph, buffer)}
@@ -108,6 +115,13 @@ def _before_write(graph: Any, target: Any, args: Any, kwargs: Any) -> tuple[Any,
         graph.mark_buffer_mutated(buffer.get_name())  # which computes whatever reads it
         never_inline(buffer)
     return tuple(given.values())[: len(args)], {name: given[name] for name in kwargs}
+
+
+def _is_retyped_temporary(graph: Any, value: Any) -> bool:
+    """Inductor cannot scatter into a view in another dtype: it raises, or converts the values."""
+    from torch._inductor import ir
+
+    return isinstance(value.data, ir.DtypeView) and value.data.maybe_get_name() not in graph.graph_inputs
 
 
 def _needed_as_they_are(graph: Any, memories: set[str]) -> Iterator[torch.fx.Node]:
@@ -137,6 +151,23 @@ def never_inline(buffer: Any) -> None:
     knows better once the buffer is written, but not inside a subgraph such as FlexAttention's `score_mod`.
     """
     buffer._force_realize = True
+
+
+def _wait_for_reads_of_aliases(scheduler: Any) -> None:
+    """Once a tensor has been written, Inductor no longer has the next write wait for a read through a complex view."""
+    from torch._inductor.dependencies import WeakDep
+    from torch._inductor.virtualized import V
+
+    readers: dict[str, list[Any]] = {}
+    for node in scheduler.nodes if _is_ours(V.graph) else ():
+        for output in (output for output in node.get_outputs() if output.get_mutations()):
+            memory = _memory(V.graph, scheduler.mutation_real_name.get(output.get_name(), output.get_name()))
+            for name in (name for reader in readers.get(memory, ()) for name in reader.get_buffer_names()):
+                node.add_fake_dep(WeakDep(name, mutating_buf=output.get_name()))
+        for read in (read for read in node.read_writes.reads if not isinstance(read, WeakDep)):
+            real = scheduler.mutation_real_name.get(read.name, read.name)
+            if (memory := _memory(V.graph, real)) != real:
+                readers.setdefault(memory, []).append(node)
 
 
 def _would_race(scheduler: Any, reader: Any, writer: Any) -> bool:
