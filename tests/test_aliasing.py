@@ -40,7 +40,7 @@ AFTERWARDS = {
     "custom_op": lambda keys: shift_into(keys, keys.clone()),
     "integers_then_scatter": lambda keys: (
         keys.view(torch.int32)[:, 1:].copy_(keys.view(torch.int32)[:, :-1].clone()),
-        keys.index_copy_(1, torch.arange(2, device=keys.device), keys[:, 7:9] * 2),
+        keys.view(-1, 8, 32).index_copy_(0, torch.arange(2, device=keys.device), keys[0, 7:9] * 2),
     ),
 }
 COPIES = {

@@ -39,7 +39,8 @@ def order_inductors_writes() -> None:
     def call_function(graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable:
             args, kwargs = _before_write(graph, target, args, kwargs) if _is_ours(graph) else (args, kwargs)
-        return lower(graph, target, args, kwargs)
+        result = lower(graph, target, args, kwargs)
+        return _retyped(graph, result) if target is aten.view.dtype and _is_ours(graph) else result
 
     def can_fuse(scheduler: Any, first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
         allowed = fusable(scheduler, first, second, *args, **kwargs)  # which may reorder their loops
@@ -95,8 +96,6 @@ def _before_write(graph: Any, target: Any, args: Any, kwargs: Any) -> tuple[Any,
     ]
     if not written or (target is aten.copy_.default and args[0] is args[1]):
         return args, kwargs
-    if target is not aten.copy_.default and written[0] is args[0] and _is_retyped_temporary(graph, args[0]):
-        written[0] = given[next(iter(given))] = graph.env[graph.current_node.args[0]] = lowering.clone(args[0])
     for buffer in written:
         buffer.realize()
     memories = {memory for buffer in written for memory in _memories(graph, buffer)}
@@ -117,11 +116,23 @@ def _before_write(graph: Any, target: Any, args: Any, kwargs: Any) -> tuple[Any,
     return tuple(given.values())[: len(args)], {name: given[name] for name in kwargs}
 
 
-def _is_retyped_temporary(graph: Any, value: Any) -> bool:
-    """Inductor cannot scatter into a view in another dtype: it raises, or converts the values."""
-    from torch._inductor import ir
+def _retyped(graph: Any, view: Any) -> Any:
+    """A temporary is copied if it is to be scattered into: through this view Inductor would convert the values."""
+    from torch._inductor import lowering
 
-    return isinstance(value.data, ir.DtypeView) and value.data.maybe_get_name() not in graph.graph_inputs
+    def is_scattered_into(node: torch.fx.Node) -> bool:
+        return any(
+            "index_put_" in str(user.target) or (getattr(user.target, "is_view", False) and is_scattered_into(user))
+            for user in node.users
+            if user.args and user.args[0] is node
+        )
+
+    stored_in_input = view.maybe_get_name() and not _memories(graph, view).isdisjoint(graph.graph_inputs)
+    if stored_in_input or not is_scattered_into(graph.current_node):
+        return view
+    copy = lowering.clone(view)
+    copy.realize()
+    return copy
 
 
 def _needed_as_they_are(graph: Any, memories: set[str]) -> Iterator[torch.fx.Node]:
