@@ -91,20 +91,21 @@ DEEP: dict[str, Callable[[int], Workload]] = {
 
 def pass_alone(work: Workload) -> dict[str, float]:
     """The processor time of the pass, with every site rewritten."""
-    from fuse_pass import pipeline, torch_internals
+    from fuse_pass._torch import decompositions, inductor_compile
     from fuse_pass.options import Options
+    from fuse_pass.passes import driver
 
     row = {"nodes": 0, "sites": 0, "seconds": 0.0}
 
     def run(graph: torch.fx.Graph) -> None:
         row["nodes"] += len(graph.nodes)
         start = time.process_time()
-        row["sites"] += pipeline.run(graph, Options(force=True), False).fused.total()
-        torch_internals.decompose_kept_whole(graph)
+        row["sites"] += driver.run(graph, Options(force=True), False).fused.total()
+        decompositions.decompose(graph, Options().kept_whole)
         row["seconds"] += time.process_time() - start
 
     def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        torch_internals.Inductor().trace_only(module, inputs, torch_internals.Steps(run))
+        inductor_compile.Inductor().trace_only(module, inputs, decompositions.Table(Options().kept_whole), run)
         return module
 
     torch.compiler.reset()

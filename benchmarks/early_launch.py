@@ -15,7 +15,7 @@ import fuse_kernels
 from benchmarks.models import randn
 from benchmarks.subgraphs import indexer
 from fuse_kernels import hardware
-from fuse_pass.measuring import timed
+from fuse_pass.tools.timing import timed
 
 RUN = 64
 

@@ -17,7 +17,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from benchmarks.models import randn
-from fuse_pass import fused_backend, measuring
+from fuse_pass import fused_backend
+from fuse_pass.tools import timing
 
 SIZES = {"flux": (4608, 3072, 12288), "wan": (14040, 1536, 8960)}  # tokens, width, and the width of the MLP
 TILES = [(256, 8, 3), (128, 8, 4)]  # columns, warps and stages; the best counts
@@ -133,17 +134,17 @@ STEPS = {"bias": bias_step, "GELU": gelu_step, "gate-add": gate_step, "q, k and 
 @torch.no_grad()
 def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds (distance from eager)")
-    flush = measuring.cache_flusher()
+    flush = timing.cache_flusher()
     for model, sizes in SIZES.items():
         for step, build in STEPS.items():
             with torch.device("cuda"):
                 ways = build(*sizes)
             calls = {(name, place): call for name, each in ways.items() for place, call in enumerate(each)}
-            micros = measuring.medians({key: measuring.timed(call, True, flush) for key, call in calls.items()})
-            want, cells = measuring.outputs(ways["eager"][0]()), []
+            micros = timing.medians({key: timing.timed(call, True, flush) for key, call in calls.items()})
+            want, cells = timing.outputs(ways["eager"][0]()), []
             for name in ways:
                 best = min((key for key in calls if key[0] == name), key=micros.get)
-                error = measuring.distance(measuring.outputs(calls[best]()), want)["error"]
+                error = timing.distance(timing.outputs(calls[best]()), want)["error"]
                 cells.append(f"{name} {micros[best]:.1f} ({error:.1e})")
             print(f"{model}, {step}: {' | '.join(cells)}", flush=True)
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from fuse_pass.measuring import Row
+from fuse_pass.tools.timing import Row
 
 DOCS = Path(__file__).parents[1] / "docs"
 FILE = DOCS / "results.json"

@@ -31,8 +31,8 @@ from benchmarks.gpu_lock import Gpu
 from benchmarks.models import BF16, Workload, randn
 from benchmarks.shapes import channel_l2, channel_layer_norm, group_norm
 from benchmarks.subgraphs import F32, work
-from fuse_pass.measuring import cache_flusher, distance, medians, outputs, timed
-from fuse_pass.policy import LAUNCH_BOUND
+from fuse_pass.cost.model import LAUNCH_BOUND
+from fuse_pass.tools.timing import cache_flusher, distance, medians, outputs, timed
 
 CLOSE, LIMIT = 1.15, 2.0
 ELEMENTS = 2**25
@@ -62,7 +62,7 @@ def laid_out(x: Tensor, layout: str) -> Tensor:
 def image(norm: str, sample: tuple[int, ...], layouts: str, pad: str, kind: str, full: bool) -> Workload:
     """`layouts` names those of the input, of a residual if there is one, and of the result."""
     *given, wanted = layouts.split("-")
-    elements, dtype = LAUNCH_BOUND if kind == "small" else ELEMENTS, F32 if kind == "fp32" else BF16
+    elements, dtype = LAUNCH_BOUND // 4 if kind == "small" else ELEMENTS, F32 if kind == "fp32" else BF16
     shape = (max(elements // math.prod(sample), 1) if full else 2, *sample)
 
     def fn(w: Tensor, b: Tensor, x: Tensor, *residual: Tensor) -> Tensor:

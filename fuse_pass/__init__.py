@@ -1,15 +1,29 @@
 """A `torch.compile` backend that rewrites unchanged models to fused Triton kernels."""
 
-from . import importing
+from ._torch.workarounds import import_side_effects
 
-with importing.without_side_effects():
-    from . import torch_internals
+with import_side_effects.without_side_effects():
+    from ._torch import dynamo
+    from .backend import FusedBackend, fused_backend
+    from .cost.model import Cost
+    from .fusion import Declined, Fusion
+    from .inductor_pass import inductor_config
+    from .report.recording import record
+    from .rewrite.traced import Match
+    from .tools.compare import compare
+    from .tools.explain import explain
 
-from .backend import FusedBackend, fused_backend
-from .comparing import compare
-from .explaining import explain
-from .recording import record
+__all__ = [
+    "Cost",
+    "Declined",
+    "FusedBackend",
+    "Fusion",
+    "Match",
+    "compare",
+    "explain",
+    "fused_backend",
+    "inductor_config",
+    "record",
+]
 
-__all__ = ["FusedBackend", "compare", "explain", "fused_backend", "record"]
-
-torch_internals.register_backend("fuse_pass", FusedBackend())
+dynamo.register_backend("fuse_pass", FusedBackend())

@@ -7,9 +7,9 @@ import warnings
 
 import torch
 
-from . import torch_internals as internals
+from ._torch import dynamo
 from .options import Options
-from .report import Report
+from .report.entries import Report
 
 TESTED = ((2, 11), (2, 16))  # the first and the last release of torch
 
@@ -19,7 +19,7 @@ class FusePassWarning(UserWarning):
 
 
 def must_raise(error: Exception, options: Options) -> bool:
-    return options.verify or internals.is_control_flow(error)
+    return options.verify or dynamo.is_control_flow(error)
 
 
 def reason(error: BaseException) -> str:

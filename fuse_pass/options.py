@@ -5,14 +5,13 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fuse_patterns.row_sites import GATED_RESIDUAL, INDEXER_K, QK_NORM_ROPE, RMS_NORM, SWIGLU
-
-from . import torch_internals as internals
+from ._torch import inductor_compile, settings
+from .fusion import Fusion
+from .fusions import FUSIONS
 
 PREFIX = "fuse_pass."
-NORM_ACT, LAYOUT = "norm_act", "layout"
-FAMILIES = (NORM_ACT, QK_NORM_ROPE, INDEXER_K, GATED_RESIDUAL, RMS_NORM, SWIGLU)
-CAN_DISABLE = (*FAMILIES, LAYOUT)
+FAMILIES = tuple(dict.fromkeys(name for fusion in FUSIONS if not fusion.note for name in fusion.names))
+CAN_DISABLE = tuple(dict.fromkeys(name for fusion in FUSIONS for name in fusion.names))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +20,15 @@ class Options:
     disable: frozenset[str] = frozenset()
     verify: bool = False
     exact: bool = False
+    fusions: tuple[Fusion, ...] = ()  # the user's own
+
+    @property
+    def all_fusions(self) -> tuple[Fusion, ...]:
+        return *self.fusions, *FUSIONS
+
+    @property
+    def kept_whole(self) -> set[Any]:
+        return {op for fusion in self.all_fusions for op in fusion.keep_whole}
 
     @property
     def rival(self) -> str:
@@ -28,31 +36,43 @@ class Options:
         return "eager's operators" if self.exact else "Inductor"
 
     def updated(self, **changes: Any) -> "Options":
-        """Raises on a value that makes no sense."""
-        disable = changes.pop("disable", self.disable)
+        """Raise on a name or a value that makes no sense."""
+        disable, fusions = changes.pop("disable", self.disable), _checked(changes.pop("fusions", self.fusions))
+        known = (*(name for fusion in fusions for name in fusion.names), *CAN_DISABLE)
         for name, flag in changes.items():
+            if PREFIX + name not in NAMES:
+                raise TypeError(f"unknown option {name!r}; the options are {', '.join(NAMES).replace(PREFIX, '')}")
             if not isinstance(flag, bool):
                 raise TypeError(f"{PREFIX}{name} must be True or False, not {flag!r}")
         if isinstance(disable, str):
             disable = disable.replace(",", " ").split()
         if not isinstance(disable, Iterable):
-            raise TypeError(f"{PREFIX}disable takes names out of {', '.join(CAN_DISABLE)}, not {disable!r}")
+            raise TypeError(f"{PREFIX}disable takes names out of {', '.join(known)}, not {disable!r}")
         names = list(disable)
-        if unknown := [name for name in names if name not in CAN_DISABLE]:
-            raise ValueError(f"{PREFIX}disable: unknown family {unknown[0]!r}; the names are {', '.join(CAN_DISABLE)}")
-        return dataclasses.replace(self, disable=frozenset(names), **changes)
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"{PREFIX}disable: unknown family {unknown[0]!r}; the names are {', '.join(known)}")
+        return dataclasses.replace(self, disable=frozenset(names), fusions=fusions, **changes)
+
+
+def _checked(fusions: Any) -> tuple[Fusion, ...]:
+    listed = tuple(fusions) if isinstance(fusions, Iterable) else (None,)
+    if not all(isinstance(fusion, Fusion) for fusion in listed):
+        raise TypeError(f"{PREFIX}fusions takes a list of Fusion objects, not {fusions!r}")
+    if taken := [name for fusion in listed for name in fusion.names if name in CAN_DISABLE]:
+        raise ValueError(f"{PREFIX}fusions: the name {taken[0]!r} is that of a built-in fusion")
+    return listed
 
 
 NAMES = [PREFIX + field.name for field in dataclasses.fields(Options)]
 
 
-def split(defaults: Options, given: Mapping[str, Any], **others: Any) -> tuple[Options, internals.Inductor]:
+def split(defaults: Options, given: Mapping[str, Any], **others: Any) -> tuple[Options, inductor_compile.Inductor]:
     """Our part of `torch.compile`'s `options`, and Inductor with the rest and with its `others` arguments."""
     theirs = {name: value for name, value in given.items() if name not in NAMES}
     try:
-        inductor = internals.Inductor(options=theirs, **others)
+        inductor = inductor_compile.Inductor(options=theirs, **others)
     except RuntimeError:
-        known = internals.inductor_option_names()
+        known = settings.inductor_option_names()
         for name in (name for name in theirs if name.replace("-", "_") not in known):
             close = difflib.get_close_matches(name, [*NAMES, *known], n=1)
             guess = f" Did you mean {close[0]!r}?" if close else ""

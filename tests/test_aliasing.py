@@ -8,11 +8,11 @@ import torch
 from expecttest import assert_expected_inline
 
 from benchmarks.subgraphs import half_split, rms
-from fuse_kernels import torch_internals
+from fuse_kernels._torch import write_order
 from fuse_pass import FusedBackend
 from fuse_pass.options import Options
-from fuse_pass.verifying import VerificationError
-from fuse_patterns import row_sites
+from fuse_pass.verify.sites import VerificationError
+from fuse_patterns.region import region
 from tests.support import emulation, offline
 from tests.support.checking import Trap, check
 from tests.support.generated import check_generated, code_of, seeded
@@ -152,8 +152,8 @@ def test_a_cache_that_is_larger_than_one_wave_of_programs(build, kind):
 def with_faults():
     """Hazards are judged by nodes and not by memory, and Inductor orders the writes as it does without us."""
     with (
-        mock.patch.object(row_sites, "may_share_memory_with", lambda node: node),
-        mock.patch.object(torch_internals, "_is_ours", lambda _: False),
+        mock.patch.object(region, "may_share_memory_with", lambda node: node),
+        mock.patch.object(write_order, "_is_ours", lambda _: False),
     ):
         yield
 
@@ -184,7 +184,7 @@ def test_verify_finds_a_fault_that_is_put_back(build, kind, kernels, pretending,
         unchecked = emulation.backend_running(pretending(faulty_code, build, kind))()
         compilations = iter([lambda module: module.forward, lambda _: unchecked])
         monkeypatch.setattr(
-            "fuse_pass.torch_internals.Inductor.with_pass", lambda _, module, *__: next(compilations)(module)
+            "fuse_pass.backend.Inductor.with_table", lambda _, module, *__: next(compilations)(module)
         )
     compiled = torch.compile(fn, backend=FusedBackend(force=True, verify=True))
     with with_faults(), pytest.raises(VerificationError, match=r"in the whole graph, the input \w+ differs"):

@@ -14,7 +14,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import fuse_pass
-from fuse_pass import FusedBackend, backend, cli, fused_backend
+from fuse_pass import FusedBackend, cache_key, fused_backend
+from fuse_pass.tools import cli
 from tests.support.checking import Trap, check
 
 FORCE = {"fuse_pass.force": True}
@@ -109,15 +110,15 @@ def test_the_cache_hits_until_the_options_or_the_source_change(monkeypatch):
 
     with fresh_cache():
         assert [hit(), hit(), hit(**{"fuse_pass.disable": "layout"})] == [(0, 0), (1, 1), (0, 0)]
-        monkeypatch.setattr(backend, "_source_hash", lambda: "edited")
+        monkeypatch.setattr(cache_key, "_source_hash", lambda: "edited")
         assert hit() == (0, 0)
 
 
 @pytest.mark.parametrize("package", ["fuse_pass", "fuse_patterns", "fuse_kernels"])
 def test_the_cache_key_covers_each_package(package, monkeypatch):
-    before, read = backend._source_hash.__wrapped__(), Path.read_bytes
+    before, read = cache_key._source_hash.__wrapped__(), Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path.parent.name == package))
-    assert backend._source_hash.__wrapped__() != before
+    assert cache_key._source_hash.__wrapped__() != before
 
 
 def test_a_users_own_pass_runs_after_ours():

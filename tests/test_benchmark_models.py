@@ -8,8 +8,8 @@ from expecttest import assert_expected_inline
 
 from benchmarks.deployments import DEPLOYMENTS
 from benchmarks.models import MODELS
-from fuse_pass import measuring
 from fuse_pass.options import FAMILIES, Options
+from fuse_pass.tools import timing
 from tests.support import offline
 from tests.support.graphs import rewriting
 
@@ -83,7 +83,7 @@ def test_a_deployment_is_fused_and_has_no_more_launches_than_under_inductor(pret
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.complex64])
 def test_the_benchmark_compares_bits(dtype):
     def same_bits(a, b):
-        return measuring.distance(measuring.outputs(a), measuring.outputs(b))["same_bits"]
+        return timing.distance(timing.outputs(a), timing.outputs(b))["same_bits"]
 
     def same(a, b):
         return same_bits(*(torch.tensor([[1.0, value]] * 2).to(dtype).T for value in (a, b)))

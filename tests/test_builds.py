@@ -10,6 +10,7 @@ import torch
 import triton
 
 import fuse_kernels
+from fuse_kernels.ops import image
 from benchmarks.models import randn
 from benchmarks.subgraphs import SUBGRAPHS
 from fuse_kernels import hardware
@@ -112,7 +113,7 @@ def test_it_builds_for_every_card(pretending, build, name):
 
 def image_kernels():
     """Those in the source that no other calls, and those that IMAGE_OPS launch."""
-    names = [each.name for each in pkgutil.iter_modules(fuse_kernels.__path__, "fuse_kernels.")]
+    names = [each.name for each in pkgutil.iter_modules(image.__path__, f"{image.__name__}.")]
     members = [member for name in names for member in vars(importlib.import_module(name)).values()]
     functions = [member.fn for member in members if isinstance(member, triton.JITFunction)]
     called = {name for function in functions for name in function.__code__.co_names}

@@ -7,10 +7,11 @@ import torch
 from expecttest import assert_expected_inline
 
 import fuse_pass
-from fuse_pass import rewinding, torch_internals
-from fuse_pass.comparing import Comparison, Result
-from fuse_pass.measuring import distance
-from fuse_pass.report import Report, SiteReport
+from fuse_pass._torch import inductor_compile
+from fuse_pass.report.entries import Report, SiteReport
+from fuse_pass.tools import snapshot
+from fuse_pass.tools.compare import Comparison, Result
+from fuse_pass.tools.timing import distance
 from tests.support.blocks import SITES, Block, inputs
 
 
@@ -42,7 +43,7 @@ class Stateful(torch.nn.Module):
 
 
 def test_every_call_starts_from_the_same_state_also_in_a_compiled_model(monkeypatch):
-    monkeypatch.setattr(torch_internals.Inductor, "__call__", lambda _, module, inputs: module.forward)
+    monkeypatch.setattr(inductor_compile.Inductor, "__call__", lambda _, module, inputs: module.forward)
     model, args = Stateful(), (torch.randn(1, 16), {"rows": torch.zeros(1, 16), "at": torch.tensor([0])}, [])
     model.compile()
     for _ in range(2):
@@ -54,9 +55,9 @@ def test_every_call_starts_from_the_same_state_also_in_a_compiled_model(monkeypa
 
 def test_arguments_with_a_history_or_expanded_nans_are_copied():
     derived = torch.ones(3, requires_grad=True) * 2
-    (holder, nans), snapshot = rewinding.copied((SimpleNamespace(x=derived), torch.tensor(torch.nan).expand(3)))
+    (holder, nans), before = snapshot.copied((SimpleNamespace(x=derived), torch.tensor(torch.nan).expand(3)))
     holder.x.detach().zero_()
-    snapshot.restore()
+    before.restore()
     assert holder.x is not derived and holder.x.tolist() == [2, 2, 2] and nans.isnan().all()
 
 
@@ -69,7 +70,7 @@ def test_it_uses_up_neither_the_recompile_limit_nor_random_numbers(monkeypatch):
     def fn(x):
         return x + torch.rand(4)
 
-    monkeypatch.setattr(torch_internals.Inductor, "__call__", lambda _, module, inputs: module.forward)
+    monkeypatch.setattr(inductor_compile.Inductor, "__call__", lambda _, module, inputs: module.forward)
     compiled = torch.compile(fn, backend="eager", fullgraph=True)
     compiled(torch.ones(4))
     state = torch.get_rng_state()
@@ -84,7 +85,7 @@ def test_what_cannot_be_compared_is_said(monkeypatch):
         for _ in range(2):
             x.add_(1 if x.sum() > 0 else 2)
 
-    monkeypatch.setattr(torch_internals.Inductor, "__call__", lambda _, module, inputs: module.forward)
+    monkeypatch.setattr(inductor_compile.Inductor, "__call__", lambda _, module, inputs: module.forward)
     comparison = fuse_pass.compare(given_up, torch.ones(4))
     assert comparison.fuse_pass.error is None
     assert [each.eager for each in comparison.report.graph_breaks] == [True]

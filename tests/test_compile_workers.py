@@ -10,7 +10,7 @@ from torch._inductor.async_compile import AsyncCompile, SubprocPool
 from torch._inductor.graph import GraphLowering
 
 from benchmarks.subgraphs import SUBGRAPHS
-from fuse_pass.torch_internals import STATIC_LAUNCH
+from fuse_pass._torch.settings import STATIC_LAUNCH
 from tests.support import offline
 
 

@@ -8,12 +8,12 @@ import torch
 from benchmarks.subgraphs import SUBGRAPHS
 from fuse_kernels import (
     H3_VAE_OPERATOR_TABLE,
-    h3,
     hardware,
     resolve_h3_vae_operators,
     try_qk_norm_rope_exact,
     try_scaled_residual_exact,
 )
+from fuse_kernels.eager import h3
 from tests.support.exact import assert_same_bits
 from tests.support.rows import assert_same
 

@@ -7,13 +7,7 @@ import torch.nn.functional as F
 import fuse_kernels
 from benchmarks.models import randn
 from benchmarks.subgraphs import rms
-from fuse_kernels import (
-    SwiGLU7,
-    fused_inplace_qknorm_rope,
-    gated_rms_norm,
-    residual_gate_add,
-    zero_centered_rms_norm,
-)
+from fuse_kernels import SwiGLU7, fused_inplace_qknorm_rope, gated_rms_norm, residual_gate_add, zero_centered_rms_norm
 from tests.support.rotary import BF16, F16, F32
 from tests.support.rows import assert_same
 

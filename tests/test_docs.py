@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from fuse_pass import torch_internals
+from fuse_pass._torch import inductor_compile
 from tests.support import snippets
 
 PAGES = [page for page in snippets.PAGES if "```python" in page.read_text()]
@@ -15,7 +15,7 @@ PAGES = [page for page in snippets.PAGES if "```python" in page.read_text()]
 def test_the_snippets_of_a_page_run(page, device, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     if device == "cpu":  # building stock Inductor's C++ takes minutes, and shows nothing of ours
-        monkeypatch.setattr(torch_internals.Inductor, "__call__", lambda _, module, inputs: module.forward)
+        monkeypatch.setattr(inductor_compile.Inductor, "__call__", lambda _, module, inputs: module.forward)
     found = snippets.snippets(page)
     assert len(found) == page.read_text().count("```python")
     snippets.run(found, device)

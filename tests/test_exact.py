@@ -14,11 +14,13 @@ import fuse_pass
 from benchmarks.models import MODELS, randn
 from benchmarks.subgraphs import F32, SUBGRAPHS, half_split, rms
 from fuse_kernels import hardware
-from fuse_kernels.rows.op import Rows
-from fuse_pass import FusedBackend, editor, exact
+from fuse_kernels.ops.rowwise import Rows
+from fuse_pass import FusedBackend
+from fuse_pass.exact import eager_ops
 from fuse_pass.faults import FusePassWarning
 from fuse_pass.options import Options
-from fuse_pass.verifying import VerificationError
+from fuse_pass.rewrite import builder
+from fuse_pass.verify.sites import VerificationError
 from tests.support import offline
 from tests.support.blocks import Block, inputs
 from tests.support.exact import CASES, assert_same_bits
@@ -295,7 +297,7 @@ def test_a_dropout_that_does_nothing_gives_a_product_no_other_strides(pretending
 
 def test_such_an_operator_is_named():
     with pytest.warns(UserWarning, match="aten.clone.default gives other strides"):
-        result = exact.in_orders([[1, 0]])(torch.ops.aten.clone.default)(x := torch.randn(3, 5))
+        result = eager_ops.in_orders([[1, 0]])(torch.ops.aten.clone.default)(x := torch.randn(3, 5))
     assert torch.equal(result, x) and result.stride() == (1, 3)
 
 
@@ -348,7 +350,7 @@ def test_singular_values_keep_their_graph_in_eager():
 
 
 def test_after_a_fault_the_graph_runs_in_eager(monkeypatch):
-    monkeypatch.setattr(editor.Editor, "replace", mock.Mock(side_effect=KeyError("planted")))
+    monkeypatch.setattr(builder.GraphBuilder, "replace", mock.Mock(side_effect=KeyError("planted")))
     with torch._inductor.config.patch(force_disable_caches=True), pytest.warns(FusePassWarning, match="left to eager"):
         assert_exact(half_split, [randn(6, 4, 32) for _ in range(3)])
 

@@ -10,9 +10,12 @@ from torch._inductor.utils import fresh_cache
 
 import fuse_pass
 from benchmarks.subgraphs import half_split, rms
-from fuse_pass import FusedBackend, editor, faults, lowering, row_costs
+from fuse_pass import FusedBackend, faults
+from fuse_pass.cost import rows
 from fuse_pass.faults import FusePassWarning
-from fuse_patterns import qk_norm_rope
+from fuse_pass.fusions import qk_norm_rope
+from fuse_pass.lowering import lower
+from fuse_pass.rewrite import builder
 
 
 def model(x, w, cos, sin):
@@ -36,9 +39,9 @@ def half_an_edit(self, old, new):
 
 STAGES = {
     "matcher": (qk_norm_rope, "_widest", fail),
-    "policy": (row_costs, "_saving", fail),
-    "rewrite": (editor.Editor, "replace", half_an_edit),
-    "lowering": (lowering.hardware, "unsupported", lambda device: None),  # a CPU then has no multiprocessors to count
+    "policy": (rows, "_saving", fail),
+    "rewrite": (builder.GraphBuilder, "replace", half_an_edit),
+    "lowering": (lower.hardware, "unsupported", lambda device: None),  # a CPU then has no multiprocessors to count
 }
 
 
@@ -46,7 +49,7 @@ STAGES = {
 def stage(request, monkeypatch):
     monkeypatch.setattr(*STAGES[request.param])
     if request.param == "lowering":
-        monkeypatch.setattr(lowering.hardware, "multiprocessors", fail)
+        monkeypatch.setattr(lower.hardware, "multiprocessors", fail)
     with fresh_cache():
         yield request.param
 

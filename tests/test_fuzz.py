@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fuse_kernels.image import ImageOp
+from fuse_kernels.ops.image.op import ImageOp
 from fuse_pass.options import Options
 from tests.support.checking import Trap, aliases, compare, observe
 from tests.support.fuzzing import generate

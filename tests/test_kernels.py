@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fuse_kernels import op as declaration
-from fuse_kernels.group_tiling import Tiling
+from fuse_kernels.ops.image.group_tiling import Tiling
 from fuse_kernels.sizes import channels_last
 from tests.support.calls import BF16, CALLS, F32, GROUP_NORMS, LAST4, group_norm, image, l2, with_neighbours
 
@@ -50,7 +50,7 @@ def test_group_norm_split_over_programs(name, tiling, kernel_device, monkeypatch
     op, tiling = GROUP_NORMS[name](), SPLIT_TILINGS[tiling]
     if op.x.shape[1] > 100:
         tiling = dataclasses.replace(tiling, step=8 * tiling.step, channels=8 * tiling.channels)
-    monkeypatch.setattr(importlib.import_module("fuse_kernels.group_norm"), "choose_tiling", lambda *_: tiling)
+    monkeypatch.setattr(importlib.import_module("fuse_kernels.ops.image.group_norm"), "choose_tiling", lambda *_: tiling)
     check(op)
 
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 from benchmarks.models import MODELS, randn
 from benchmarks.subgraphs import rms
-from fuse_kernels import image
-from fuse_pass import paired_tables
+from fuse_kernels.ops.image.op import LARGE
+from fuse_pass.rewrite import paired_tables
 from tests.support import memory, offline
 from tests.support.calls import LAST4, group_norm, l2
 from tests.support.calls import image as tensor
@@ -40,7 +40,7 @@ def test_a_spatial_norms_decoder_peaks_no_higher_than_under_inductor(pretending)
 def test_a_result_takes_a_dying_inputs_memory_only_element_for_element(norm, how, overwrites):
     with torch.device("meta"):
         op = norm(tensor(1, 128, 128, 128, order=LAST4), **{"order": LAST4} | how)
-    assert op.x.numel() >= image.LARGE
+    assert op.x.numel() >= LARGE
     assert [old is op.x for _, old in op.plan(132, [op.x]).overwrites] == [True] * overwrites
     assert not op.plan(132).overwrites
 

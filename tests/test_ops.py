@@ -9,7 +9,7 @@ from torch import nn
 
 from fuse_kernels import apply_group_norm_silu, hardware
 from fuse_kernels.op import OPS
-from fuse_kernels.restride import restride
+from fuse_kernels.ops.restride import restride
 from tests.support.calls import BF16, CALLS, F16, F32, LAST4, ROW_CALLS, group_norm, image
 
 CHECKED = {name: CALLS[name] for name in ("streaming", "neighbours", "l2_streaming", "upsample_causal")} | ROW_CALLS

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from benchmarks.models import randn
-from fuse_kernels.rows.op import Rows, RowsInPlace
-from fuse_kernels.rows.text import Writer, parse
+from fuse_kernels.ir.text import Writer, parse
+from fuse_kernels.ops.rowwise import Rows, RowsInPlace
 from tests.support.calls import add_layer_norm, head_rotation
 from tests.support.rotary import BF16, F16, F32
 from tests.support.rows import both_ways

@@ -12,11 +12,13 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from fuse_pass import FusedBackend, cli, running, torch_internals
+from fuse_pass import FusedBackend
+from fuse_pass._torch import inductor_compile
+from fuse_pass.tools import cli, launcher
 from tests.support.snippets import ROOT
 
 NOTHING = "fuse-pass: this process compiled nothing. It must call torch.compile with Inductor, and run the result.\n"
-COMMAND = [sys.executable, "-c", "import fuse_pass.cli; fuse_pass.cli.main()", "run"]
+COMMAND = [sys.executable, "-c", "import fuse_pass.tools.cli; fuse_pass.tools.cli.main()", "run"]
 
 
 @pytest.fixture(autouse=True)
@@ -109,24 +111,24 @@ def test_a_wrong_command_line_runs_nothing(arguments, message, command, capsys):
 
 @pytest.mark.parametrize("kwargs", [{"backend": "eager"}, {"backend": print}, {"options": {"use_aoti": True}}])
 def test_another_backend_is_left_alone(kwargs):
-    assert running.redirected(kwargs, {}) == kwargs
+    assert launcher.redirected(kwargs, {}) == kwargs
 
 
 @pytest.mark.parametrize("backend", [None, "inductor", "fuse_pass", FusedBackend(disable="layout")])
 def test_a_call_keeps_its_settings_and_shares_code_with_an_equal_one(backend, monkeypatch):
     seen, counts = [], counters["stats"]
-    monkeypatch.setattr(running, "_REPORTS", [])
+    monkeypatch.setattr(launcher, "_REPORTS", [])
     monkeypatch.setattr(
-        torch_internals.Inductor, "__call__", lambda own, graph, _: seen.append(own.config) or graph.forward
+        inductor_compile.Inductor, "__call__", lambda own, graph, _: seen.append(own.config) or graph.forward
     )
     counts.clear()
     for tokens in (6, 9):
         kwargs = {"mode": "reduce-overhead", "dynamic": True} | ({"backend": backend} if backend else {})
-        kwargs = copy.deepcopy(running.redirected(kwargs, {"fuse_pass.disable": "rms_norm"}))
+        kwargs = copy.deepcopy(launcher.redirected(kwargs, {"fuse_pass.disable": "rms_norm"}))
         torch.compile(lambda x: torch.rms_norm(x, (64,)), **kwargs)(torch.randn(tokens, 64))
     assert (seen, counts["unique_graphs"]) == ([{"triton.cudagraphs": True}], 1)
-    assert [site.outcome for site in running._REPORTS[0].sites] == ["left"]
-    assert "disable" in running._REPORTS[0].sites[0].reason
+    assert [site.outcome for site in launcher._REPORTS[0].sites] == ["left"]
+    assert "disable" in launcher._REPORTS[0].sites[0].reason
 
 
 # Each way of compiling takes a norm of its own, and prints how many graphs have then reached the backend.

@@ -11,13 +11,13 @@ from torch._dynamo.utils import counters
 import fuse_pass
 from benchmarks.models import randn
 from benchmarks.subgraphs import half_split, rms
-from fuse_kernels.group_norm import GroupNorm
-from fuse_kernels.rows.op import Rows
+from fuse_kernels.ops.image.group_norm import GroupNorm
+from fuse_kernels.ops.rowwise import Rows
 from fuse_pass import FusedBackend
 from fuse_pass.options import Options
-from fuse_pass.verifying import VerificationError
-from fuse_patterns import expressions
-from fuse_patterns.nodes import aten
+from fuse_pass.verify.sites import VerificationError
+from fuse_patterns.fx import pointwise
+from fuse_patterns.fx.nodes import aten
 from tests.support.checking import Trap, check
 from tests.support.graphs import rewriting
 from tests.support.serving import indexer
@@ -86,7 +86,7 @@ def test_a_wrong_kernel_is_caught(family, kind, spoil, where, monkeypatch):
 
 @ON_EACH
 def test_a_wrong_matcher_is_caught_at_its_line(where, monkeypatch):
-    monkeypatch.setitem(expressions.SPELLINGS, aten.neg.default, lambda input: expressions.call("abs", input))
+    monkeypatch.setitem(pointwise.SPELLINGS, aten.neg.default, lambda input: pointwise.call("abs", input))
     line = inspect.getsourcelines(rms)[1] + 2
     with pytest.raises(VerificationError, match=rf"the qk_norm_rope site at .*subgraphs.py:{line} differs"):
         run("qk_norm_rope", where)

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from fuse_patterns.views import Move, carry, simplified
+from fuse_patterns.fx.views import View, carry, simplified
 
 
 def apply(tensor, moves):
@@ -30,8 +30,8 @@ def test_carried_operands_broadcast_to_the_same_values(seed):
         full = now = random_shape(draw, 36)
         moves = []
         for _ in range(draw.randint(1, 4)):
-            permutation = Move("permute", now, tuple(draw.sample(range(len(now)), len(now))))
-            moves.append(draw.choice([permutation, Move("reshape", now, random_shape(draw, 36))]))
+            permutation = View("permute", now, tuple(draw.sample(range(len(now)), len(now))))
+            moves.append(draw.choice([permutation, View("reshape", now, random_shape(draw, 36))]))
             now = moves[-1].shape
         shape = [draw.choice([1, size]) for size in full][draw.randrange(len(full)) :]
         operand = torch.arange(math.prod(shape)).view(shape)

@@ -1,17 +1,18 @@
 """Fused Triton kernels. Importing this package registers them as `torch.ops.fuse_pass.*`."""
 
-from . import channel_norm, group_norm, restride, upsample  # noqa: F401
-from .direct import apply_group_norm_silu
-from .h3 import (
+from .eager.group_norm import apply_group_norm_silu
+from .eager.h3 import (
     H3_VAE_OPERATOR_TABLE,
     H3VAEOperatorSet,
     resolve_h3_vae_operators,
     try_qk_norm_rope_exact,
     try_scaled_residual_exact,
 )
-from .indexer import fused_k_indexer_norm_rope, fused_k_indexer_norm_rope_store
-from .rotary import fused_inplace_qknorm_rope
-from .rowwise import SwiGLU7, available, gated_rms_norm, residual_gate_add, zero_centered_rms_norm
+from .eager.indexer import fused_k_indexer_norm_rope, fused_k_indexer_norm_rope_store
+from .eager.norms_and_gates import SwiGLU7, available, gated_rms_norm, residual_gate_add, zero_centered_rms_norm
+from .eager.rope import fused_inplace_qknorm_rope
+from .ops import restride  # noqa: F401
+from .ops.image import channel_norm, group_norm, upsample  # noqa: F401
 
 __all__ = [
     "H3_VAE_OPERATOR_TABLE",

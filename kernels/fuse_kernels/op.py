@@ -12,7 +12,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from . import hardware, torch_internals
+from . import hardware
+from ._torch import write_order
 from .overlap import share_memory
 from .plan import Plan, map_tensors, run
 from .sizes import Size
@@ -127,7 +128,7 @@ def declare(name: str, kind: Declared) -> Declared:
 
     def fake(*args: Any) -> list[Tensor] | None:
         if kind.mutates:  # whichever backend is tracing it
-            torch_internals.order_inductors_writes()
+            write_order.order_inductors_writes()
         results = kind(*args)._checked().outputs()
         return None if kind.mutates else results
 

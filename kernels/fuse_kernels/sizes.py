@@ -19,8 +19,8 @@ def plain(size: Size) -> Size:
     return size if isinstance(size, int) or not size.node.expr.is_number else int(size.node.expr)
 
 
-def identity(size: Size) -> Hashable:
-    """Something to hash and compare in place of the size. Sizes with one identity are the same."""
+def size_key(size: Size) -> Hashable:
+    """Something to hash and compare in place of the size. Sizes with one key are the same."""
     return size if isinstance(size := plain(size), int) else size.node.expr
 
 

@@ -4,11 +4,11 @@ import dataclasses
 
 import torch
 
-from fuse_kernels.channel_norm import ChannelNorm
-from fuse_kernels.group_norm import GroupNorm
-from fuse_kernels.rows.op import Rows, RowsInPlace
+from fuse_kernels.ops.image.channel_norm import ChannelNorm
+from fuse_kernels.ops.image.group_norm import GroupNorm
+from fuse_kernels.ops.image.upsample import Upsample
+from fuse_kernels.ops.rowwise import Rows, RowsInPlace
 from fuse_kernels.sizes import channels_last, dense_strides
-from fuse_kernels.upsample import Upsample
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 LAST4, LAST5, FIRST5 = channels_last(4), channels_last(5), [0, 1, 2, 3, 4]

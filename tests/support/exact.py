@@ -7,8 +7,9 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.models import BF16, randn
 from benchmarks.subgraphs import F32, SUBGRAPHS, half_split, rms
-from fuse_pass.agreement import other_bits
-from tests.support.interpreter import fma
+from fuse_pass.verify.agreement import other_bits
+
+from .interpreter import fma
 
 
 def assert_same_bits(got, want):

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.subgraphs import rms
-from tests.support.rotary import BF16, F16, F32, ROTATIONS
+
+from .rotary import BF16, F16, F32, ROTATIONS
 
 # Each maps `x` [batch, tokens, heads, width] to the same shape. `r` is an earlier value. In braces stand new arguments:
 # a `whole` tensor, one that is `broadcast` at random, a `row` of weights, and weights for the `channels`, axis 1.

@@ -10,12 +10,16 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from fuse_kernels.rows.text import LINE_BREAK
-from fuse_pass import exact, faults, pipeline, torch_internals
+from fuse_kernels.ir.text import LINE_BREAK
+from fuse_pass import faults
+from fuse_pass._torch import decompositions, fx_graph
+from fuse_pass.exact import eager_ops
 from fuse_pass.options import Options
-from fuse_pass.report import Report
-from tests.support.checking import Trap, check
-from tests.support.offline import on_fake_gpu
+from fuse_pass.passes import driver
+from fuse_pass.report.entries import Report
+
+from .checking import Trap, check
+from .offline import on_fake_gpu
 
 FORCE = Options(force=True)
 VIEWS = ("view", "_unsafe_view", "reshape", "permute", "slice", "select", "split", "unsqueeze", "expand", "alias")
@@ -46,15 +50,15 @@ def rewriting(options=FORCE, run=True):
     result = Rewritten("", Report())
 
     def rewrite(module, _):
-        result.report._extend(pipeline.run(module.graph, options, training=False))
+        result.report._extend(driver.run(module.graph, options, training=False))
         faults.warn(result.report)
         result.text = text_of(module.graph)
         if not options.exact:
-            torch_internals.decompose_kept_whole(module.graph)
+            decompositions.decompose(module.graph, options.kept_whole)
         module.recompile()
         return module if run else lambda *_: [node.meta["val"] for node in module.graph.output_node().args[0]]
 
-    table = torch_internals._Decompositions(exact.DECOMPOSED if options.exact else None)
+    table = decompositions.Table(options.kept_whole, eager_ops.DECOMPOSED if options.exact else None)
     return aot_autograd(fw_compiler=rewrite, decompositions=table, keep_inference_input_mutations=True), result
 
 
@@ -91,7 +95,7 @@ def text_of(graph):
             continue
         elif node.op == "output":
             lines.append(f"return {show(first)[1:-1]}")
-        elif node.target is torch_internals.functionalised or node.target is torch.ops.fuse_pass.rows.default:
+        elif node.target is fx_graph.functionalised or node.target is torch.ops.fuse_pass.rows.default:
             given = node.kwargs or dict(zip(("name", "inputs", "program", "sizes"), node.args, strict=True))
             names[node] = f"t{len(lines)}"
             targets = f" into {show(given['_all_bases'])}" if node.kwargs else ""

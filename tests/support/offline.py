@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
 from fuse_kernels import hardware
-from fuse_kernels.jit import remember
+from fuse_kernels.codegen.jit import remember
 from fuse_kernels.plan import TRITON_OPTIONS
 
 CARD = types.SimpleNamespace(

@@ -6,8 +6,9 @@ from unittest import mock
 
 import torch
 
-from fuse_kernels.rows.op import Rows
-from tests.support.graphs import rewritten
+from fuse_kernels.ops.rowwise import Rows
+
+from .graphs import rewritten
 
 
 def assert_same(got, want):

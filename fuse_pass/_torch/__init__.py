@@ -1,0 +1,1 @@
+"""Every use of a private torch API by the backend, so that an upgrade breaks this package alone."""

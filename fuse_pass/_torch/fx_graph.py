@@ -1,0 +1,127 @@
+"""Fake values, symbolic sizes, functionalised calls and tracing, for edits to an ATen graph."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fuse_patterns.fx.nodes import aten
+
+from . import imports
+from .tensor_meta import tree_leaves
+
+with imports.optional():
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2 as functionalised
+    from torch._inductor.decomposition import select_decomp_table
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+
+def backward_nodes(graph: Graph) -> set[Node]:
+    """Those of a joint graph that the partitioner must be able to keep out of the forward pass."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        tangent = node.op == "placeholder" and "tangents" in node.name
+        if tangent or "backward" in node.meta.get("partitioner_tag", "") or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+@contextlib.contextmanager
+def faking(values: Any) -> Iterator[None]:
+    """Run ops on these fake values, as the graph's own were run."""
+    mode = torch._guards.detect_fake_mode(tree_leaves(values)) or contextlib.nullcontext()
+    with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def mutated(name: str, targets: Sequence[Node]) -> dict[str, Any]:
+    """How `functionalised` is told of an argument that is a list of whole tensors to write to."""
+    places = {f"_{name}_{place}_base_index": place for place in range(len(targets))}
+    return {f"_{name}_length": len(targets), **places, "_all_bases": list(targets)}
+
+
+def mutated_by(node: Node) -> list[Node]:
+    """The tensors that a call of `functionalised` writes to."""
+    return list(node.kwargs["_all_bases"])  # type: ignore[arg-type]
+
+
+def written_base(part: Node) -> Node | None:
+    """If this part of a call of `functionalised` is the new state of a tensor, that tensor."""
+    call: Any = part.args[0]
+    if call.target is not functionalised:
+        return None
+    first = len(call.meta["val"]) - len(bases := mutated_by(call))  # the op's own results come first
+    return dict(enumerate(bases, first)).get(part.args[1])  # type: ignore[arg-type]
+
+
+def size_node(graph: Graph, size: torch.SymInt) -> Any:
+    """Compute `size` from the graph's inputs, at the insertion point. The new nodes have no values yet."""
+    tracer, symbols = torch.fx.proxy.GraphAppendingTracer(graph), {}
+    for node in graph.find_nodes(op="placeholder"):
+        given = node.meta.get("val")
+        if isinstance(given, torch.SymInt):
+            symbols[given.node.expr] = torch.fx.Proxy(node, tracer)
+    for node in graph.find_nodes(op="placeholder"):
+        for dim, known in enumerate(getattr(node.meta.get("val"), "shape", ())):
+            if isinstance(known, torch.SymInt) and known.node.expr in size.node.expr.free_symbols - symbols.keys():
+                symbols[known.node.expr] = torch.fx.Proxy(graph.call_function(aten.sym_size.int, (node, dim)), tracer)
+    result = sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
+    return getattr(result, "node", result)
+
+
+def has_tangents(graph: Graph) -> bool:
+    """Return whether it is a joint graph of a forward and a backward pass."""
+    return any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
+
+
+def traced_call(function: Any, args: Any, kwargs: Any) -> tuple[Graph, list[Node]]:
+    """Trace a call with Inductor's decompositions. Return its graph, and the nodes that its placeholders stand for."""
+    inputs = list(dict.fromkeys(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Node)))
+
+    def call(*values: Any) -> Any:
+        own_args, own_kwargs = torch.fx.map_arg((args, kwargs), dict(zip(inputs, values, strict=True)).get)
+        return function(*own_args, **own_kwargs)
+
+    values = [given.meta["val"] for given in inputs]
+    with faking(values):
+        distinct = [v.detach() if isinstance(v, torch.Tensor) else v for v in values]
+        traced = make_fx(call, select_decomp_table())(*distinct).graph
+    traced.eliminate_dead_code()
+    return traced, inputs
+
+
+def inline(traced: Graph, inputs: Sequence[Node], before: Node, meta: dict[str, Any]) -> tuple[Any, list[Node]]:
+    """Copy a traced graph in front of `before`. Return its results, and the new nodes, which inherit `meta`."""
+    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+    with before.graph.inserting_before(before):
+        results = before.graph.graph_copy(traced, copies)
+    made = list(copies.values())[len(inputs) :]
+    for node in made:
+        node.meta = meta | node.meta
+    return results, made
+
+
+@contextlib.contextmanager
+def undone_on_error(graph: Graph) -> Iterator[None]:
+    """After an exception, the graph has its old nodes back."""
+    placeholders, output, backup = graph.find_nodes(op="placeholder"), graph.output_node(), Graph()
+    copies: dict[Node, Node] = {}
+    results = backup.graph_copy(graph, copies)
+    try:
+        yield
+    except Exception:
+        output.args = ()
+        for node in [node for node in reversed(graph.nodes) if node.op not in ("placeholder", "output")]:
+            for user in list(node.users):  # An edit may have been cut off with the nodes out of order.
+                user.args, user.kwargs = (), {}
+            graph.erase_node(node)
+        restored = {copies[node]: node for node in placeholders}
+        with graph.inserting_before(output):
+            graph.graph_copy(backup, restored)
+        output.args = (torch.fx.map_arg(results, restored.__getitem__),)
+        raise

@@ -1,0 +1,57 @@
+"""A result of the graph is kept out of the memory of an input that the graph writes to.
+
+Inductor drops a copy such as `cache.clone()` or `cache ** 1`, and afterwards makes the write in place. It then returns
+the input itself, which the next write changes. Needed up to torch 2.16.
+"""
+
+import operator
+
+from torch.fx import Graph, Node
+
+from fuse_pass._torch import fx_graph, tensor_meta
+from fuse_patterns.fx.nodes import aten, fake, is_tensor, memory_of, source
+
+FRESH = "fuse_pass_fresh"
+IN_PLACE_LATER = {
+    aten.index_put,
+    aten._unsafe_index_put,
+    aten.slice_scatter,
+    aten.select_scatter,
+    aten.as_strided_scatter,
+}
+
+
+def mark(graph: Graph) -> None:
+    """Before Inductor's passes: note the places of the results that are new tensors in eager."""
+    output = graph.output_node()
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    states = {memory_of(node) for copy in copies for node in (copy, *copy.all_input_nodes)}
+    results = enumerate(tensor_meta.tree_leaves(output.args) if copies else ())
+    output.meta[FRESH] = [
+        place for place, node in results if isinstance(node, Node) and is_tensor(node) and memory_of(node) not in states
+    ]
+
+
+def keep_apart(graph: Graph) -> None:
+    """After those passes, and before Inductor makes writes in place."""
+    output = graph.output_node()
+    written = {source(copy) for copy in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    for place in output.meta.get(FRESH, ()):
+        results = list(output.args[0])  # type: ignore[arg-type]
+        if _oldest_state(result := results[place]) in written:
+            with graph.inserting_after(result), fx_graph.faking(fake(result)):
+                results[place] = graph.call_function(aten.clone.default, (result,))
+                results[place].meta["val"] = fake(result).clone()
+            output.update_arg(0, tuple(results))
+
+
+def _oldest_state(node: Node) -> Node:
+    """The node in whose memory it lies if Inductor makes every write in place."""
+    while True:
+        node = memory_of(node)
+        if getattr(node.target, "overloadpacket", None) in IN_PLACE_LATER:
+            node = source(node)
+        elif node.target is operator.getitem and (base := fx_graph.written_base(node)):
+            node = base
+        else:
+            return node

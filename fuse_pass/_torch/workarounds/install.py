@@ -1,0 +1,30 @@
+"""The workarounds that wrap a part of Inductor are installed once, before the first compilation with our pass."""
+
+import functools
+from typing import Any
+
+from torch.fx import Graph
+
+from fuse_kernels._torch.write_order import order_inductors_writes
+from fuse_pass._torch import imports
+
+from . import buffer_lifetimes, cache_reads, fresh_outputs, static_launch
+
+with imports.optional():
+    from torch._inductor.fx_passes import post_grad
+
+
+@functools.cache
+def install() -> None:
+    order_inductors_writes()
+    static_launch.tell_workers_of_static_launch()
+    buffer_lifetimes.free_large_buffers_at_once()
+    reinplace = post_grad.reinplace_inplaceable_ops
+
+    def prepared(updater: Any, graph: Graph, *args: Any, **kwargs: Any) -> Any:
+        """These steps use no hook, since a serving engine puts its own pass into the one that follows Inductor's."""
+        fresh_outputs.keep_apart(graph)
+        cache_reads.restore(graph)
+        return reinplace(updater, graph, *args, **kwargs)
+
+    post_grad.reinplace_inplaceable_ops = prepared  # type: ignore[assignment]

@@ -1,0 +1,76 @@
+"""What a site of an image op saves and costs."""
+
+import math
+
+from fuse_kernels.op import FLOATS
+from fuse_kernels.ops.image.channel_norm import ChannelNorm, resident
+from fuse_kernels.ops.image.group_norm import GroupNorm
+from fuse_kernels.ops.image.op import ImageOp
+from fuse_kernels.sizes import hint, spans
+from fuse_pass.passes.channels_last import Layout
+from fuse_pass.rewrite.builder import after_views
+from fuse_patterns.fx.nodes import depends_on_data, escapes, fake, is_fusible, is_tensor, readers
+from fuse_patterns.image.site import ImageSite
+
+from .image_speed import slownesses
+from .model import BARRIER, Cost, Estimate, pass_bytes, too_slow
+
+
+def impossible(site: ImageSite) -> str | None:
+    """What rules the site out before its op is even built."""
+    tensors = [fake(node) for node in site.nodes if is_tensor(node)]
+    if odd := [tensor.dtype for tensor in tensors if tensor.dtype not in FLOATS]:
+        return f"the kernels take fp16, bf16 and fp32, not {odd[0]}"
+    if any(map(depends_on_data, site.nodes)):
+        return "its size depends on the data"
+    return None
+
+
+def estimate(site: ImageSite, op: ImageOp, layout: Layout) -> Estimate:
+    """`op` holds fake tensors."""
+    before, after = _barriers(site, op)
+    one_pass = pass_bytes(hint(op.x.numel()), op.x.itemsize)
+    whole = [operand for operand in site.operands if spans(operand.shape, op.x.shape)]
+    return Estimate(
+        2 * one_pass,
+        Cost(_saving(site, op) * one_pass),
+        Cost(BARRIER * before * one_pass),
+        Cost(BARRIER * after * one_pass, launches=after),
+        _drawback(site, op) or (too_slow(slownesses(op, whole, layout), 2 * one_pass) if one_pass else None),
+        op.no_kernel(op.x.device),
+    )
+
+
+def _drawback(site: ImageSite, op: ImageOp) -> str | None:
+    if site.shared:
+        return "a value inside it has another user, so the work would be done twice"
+    if isinstance(op, ChannelNorm) and not resident(op.x.shape[1]):
+        return "its channels are too many, or too variable, to be read only once"
+    if isinstance(op, ChannelNorm) and _channels_first(op) and op.x.shape[1] > 512:
+        return "its channels are too many for a channels-first tile"
+    if isinstance(op, GroupNorm) and hint(math.prod(op.x.shape[2:])) < 8:
+        return "with so few positions in each sample, Inductor's kernel is faster"
+    return None
+
+
+def _channels_first(op: ImageOp) -> bool:
+    return op.order[-1] != 1
+
+
+def _barriers(site: ImageSite, op: ImageOp) -> tuple[int, int]:
+    """How many tensors would go through memory, before the op and after it, only because the op is there."""
+    nodes = site.nodes
+    whole = {operand.node for operand in site.operands if spans(operand.shape, op.x.shape)}
+    before = sum(is_fusible(node) and all(reader in nodes for reader in readers(node)) for node in whole)
+    result = fake(site.end)
+    copied_out = escapes(site.end) and after_views(result, site.views).untyped_storage() is not result.untyped_storage()
+    return before, int(copied_out or all(map(is_fusible, readers(site.end))))
+
+
+def _saving(site: ImageSite, op: ImageOp) -> float:
+    """Passes' worth of time that Inductor takes beyond ours, rounded down from the `shapes` benchmark."""
+    if isinstance(op, GroupNorm):
+        return 1 if _channels_first(op) else 3
+    if isinstance(op, ChannelNorm):
+        return 2 if site.placement else 0
+    return 2

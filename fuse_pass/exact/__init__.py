@@ -1,0 +1,1 @@
+"""Exact mode outside the sites, which gives the rest of a graph eager's bits."""

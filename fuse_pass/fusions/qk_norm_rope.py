@@ -1,0 +1,191 @@
+"""The family qk_norm_rope: a rotation with the norms around it, or a norm that attention reads with no rotation.
+
+On keys with no head axis, the same chain is the family indexer_k, which may go on to a quantiser.
+"""
+
+import heapq
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from torch.fx import Node
+
+from fuse_kernels.ir.nodes import FP8, lanes_of
+from fuse_kernels.sizes import hint, same, same_shape
+from fuse_pass.fusion import Context, Fusion, NearMiss, Site
+from fuse_pass.rewrite.rows import row_site
+from fuse_patterns.fx.nodes import aten, fake, is_generated, is_view, numel, readers, users
+from fuse_patterns.fx.pointwise import X
+from fuse_patterns.matchers.norms import LAST_AXES_NORMS, Norm
+from fuse_patterns.matchers.rope import Rotation, rotation_at
+from fuse_patterns.matchers.written_norms import row_norm
+from fuse_patterns.region.cache_writes import write_at
+from fuse_patterns.region.grow import branches_after, cone, ends_after, is_free, origins
+from fuse_patterns.region.index_maps import is_move
+from fuse_patterns.region.index_ranges import Unsupported
+from fuse_patterns.region.region import Region, best_of, traced
+from fuse_patterns.region.supported_ops import can_follow
+
+QK_NORM_ROPE, INDEXER_K = "qk_norm_rope", "indexer_k"
+NEAR_MISS_REACH = 32  # nodes behind a norm
+NEARBY = 64  # nodes between the last step on k and that on v
+LARGEST_COPY = 2**21  # elements; to hold a larger v twice costs more memory than a launch is worth
+COPIES = (aten.cat.default, aten.clone.default)
+
+
+def match_rotation(node: Node, context: Context) -> Site | None:
+    """Match the sum of a rotation, in any spelling, with whichever of these neighbours it has:
+
+    y = norm(x) * weight
+    node = y * cos + rotate_half(y) * sin
+    cache[slots] = fp8(cat([text, node]))
+    """
+    rotation, claimed = rotation_at(node), context.claimed
+    if rotation is None:
+        return None
+    assignable = origins(rotation.input) | rotation.way
+    enough = min(2 * numel(node), numel(rotation.input))  # or else it is only a weighted sum of two slices
+    whole = fake(node).is_complex() or numel(node) >= enough
+    ends = [end for end in ends_after(node, assignable, claimed) if whole or numel(end) >= enough]
+    return row_site(_widest(node, ends, [node, rotation.input], rotation, claimed), context) if ends else None
+
+
+def match_unrotated(node: Node, context: Context) -> Site | None:
+    """Match the statistics of a norm that attention or a cache reads with no rotation:
+
+    attention(norm(q) * weight, k, v)
+    """
+    norm, claimed = row_norm(node), context.claimed
+    ends = ends_after(norm.result, (), claimed) if norm else []
+    if norm is None or not ends or not _reaches_attention(ends[-1]):
+        return None
+    return row_site(_widest(node, ends, [norm.result, norm.input], None, claimed), context)
+
+
+def near_miss(node: Node) -> NearMiss | None:
+    if (norm := row_norm(node)) and (obstacle := _before_a_rotation(norm.result)):
+        name = str(obstacle.meta.get("original_aten", obstacle.target)).split(".")[1]
+        reason = f"{name} stands between them, and the kernel cannot compute it"
+        return NearMiss(QK_NORM_ROPE, obstacle, "norm, then rotation", reason)
+    return None
+
+
+def _before_a_rotation(start: Node) -> Node | None:
+    """The first step that cannot be followed, if a rotation comes after it and no library call in between."""
+    obstacles: dict[Node, Node | None] = {start: None}
+    pending = sorted(users(start))
+    while pending and len(obstacles) < NEAR_MISS_REACH:
+        node = heapq.heappop(pending)
+        if node not in obstacles and (is_generated(node) or is_view(node)):
+            earlier = next(filter(None, map(obstacles.get, node.all_input_nodes)), None)
+            if rotation_at(node):
+                return earlier
+            obstacles[node] = earlier or (None if can_follow(node) else node)
+            for user in users(node):
+                heapq.heappush(pending, user)
+    return None
+
+
+def _reaches_attention(end: Node) -> bool:
+    """An attention op, a batched product with a head axis, or a cache."""
+    names = [str(reader.target) for reader in readers(end)]
+    with_heads = fake(end).ndim == 4 and any(reader.target is aten.bmm.default for reader in readers(end))
+    cached = fake(end).ndim == 4 and any(map(write_at, readers(end)))
+    return with_heads or cached or any("attention" in name for name in names)
+
+
+def _widest(
+    core: Node, ends: Sequence[Node], cores: Sequence[Node], rotation: Rotation | None, claimed: Collection[Node]
+) -> Region:
+    """The site up to the farthest end that can be traced; failing that, one that starts at the rotation's input."""
+    nodes = cone(ends[:1], stop=claimed)
+    choices = [*_quantised(ends[-1], claimed), *([end] for end in reversed(ends))]
+    region = best_of((partial(traced, choice, cores, claimed) for choice in choices), nodes)
+    if region.unsupported and rotation:
+        region = best_of((partial(traced, [end], cores, {*claimed, rotation.input}) for end in reversed(ends)), nodes)
+    return _described(_with_values(region, claimed), core, rotation)
+
+
+def _quantised(end: Node, claimed: Collection[Node]) -> Iterator[list[Node]]:
+    """If fp8 values are made of `end`: those, their scale, and whatever else is needed of the way there."""
+    results = branches_after({end}, claimed, can_follow)
+    if any(fake(result).dtype == FP8 for result in results):
+        yield results
+
+
+def _with_values(region: Region, claimed: Collection[Node]) -> Region:
+    """Beside k, v is joined, repeated or cached as it is. That would take a launch of its own."""
+    attention = {reader for end in region.ends for reader in readers(end)}
+    for node in _around(max(region.results)) if region.results else ():
+        if node in region.nodes or node in claimed:
+            continue
+        write = write_at(node)
+        try:
+            if write and any(same_shape(write.shape[:-1], own.shape[:-1]) for own in region.writes):
+                copy = traced([], [], claimed, [write])
+            elif _is_small_copy(node) and not attention.isdisjoint(readers(node)):
+                copy = traced([node], [], claimed)
+            else:
+                continue
+        except Unsupported:
+            continue
+        only_moves = all(is_move(part) or part in copy.results for part in copy.nodes)
+        in_memory = not any(
+            is_generated(given) and 4 * numel(given) > numel(write.written if write else node) for given in copy.inputs
+        )
+        if only_moves and in_memory and copy.along_memory and region.joined(copy).is_one_step():
+            return region.joined(copy)
+    return region
+
+
+def _is_small_copy(node: Node) -> bool:
+    return node.target in COPIES and can_follow(node) and not is_free(node) and numel(node) <= LARGEST_COPY
+
+
+def _around(node: Node) -> Iterator[Node]:
+    before = after = node
+    for _ in range(NEARBY):
+        before, after = before.prev, after.next
+        yield from (after, before)
+
+
+def _described(region: Region, core: Node, rotation: Rotation | None) -> Region:
+    norms = {node: norm for node in sorted(region.nodes) if (norm := row_norm(node))}
+    inner = {node for norm in norms.values() for node in norm.nodes}
+    joins = [node for node in region.nodes if node.target is aten.cat.default and not _joins_lanes(node)]
+    features = {
+        "add": any(node.target is aten.add.Tensor and node < min(inner) for node in region.nodes) if inner else False,
+        "norm": bool(norms),
+        **dict.fromkeys(region.activations, True),
+        "complex rotation" if rotation and fake(core).is_complex() else "rotation": rotation is not None,
+        "cat": bool(joins),
+        "fp8": region.quantises,
+        "cache write": bool(region.writes),
+    }
+    goes_on = region.quantises or region.writes
+    is_indexer = rotation and any(
+        (goes_on or norm.centre != X) and _has_no_heads(norm, rotation, region) for norm in norms.values()
+    )
+    anchors = tuple((INDEXER_K if is_indexer else QK_NORM_ROPE, node) for node in norms or [core])
+    return replace(region, anchors=anchors, features=tuple(name for name, done in features.items() if done))
+
+
+def _has_no_heads(norm: Norm, rotation: Rotation, region: Region) -> bool:
+    """Whether the axis before the lanes numbers tokens: then the tables, and not only the keys, vary along it."""
+    shape, turned = fake(norm.input).shape, fake(rotation.sum).shape
+    rows = turned[: -2 if same(turned[-1], 2) else -1]
+    if len(shape) > 3 or not region.nests or hint(math.prod(rows)) > hint(math.prod(shape[:-1])):
+        return False
+    nest = region.nests[0]
+    by_row = [load for load in nest.loads if lanes_of(load) and not load.free.isdisjoint(nest.rows)]
+    along = all(nest.rows[-1] in load.free for load in by_row) and len({load.args[0] for load in by_row}) > 1
+    return len(shape) < 3 or same(shape[1], 1) or along
+
+
+def _joins_lanes(cat: Node) -> bool:
+    return not same_shape(fake(cat).shape[-1:], fake(cat.args[0][0]).shape[-1:])  # type: ignore[index]
+
+
+ROTATED = Fusion(QK_NORM_ROPE, match_rotation, other_names=(INDEXER_K,), near_miss=near_miss)
+UNROTATED = Fusion(QK_NORM_ROPE, match_unrotated, keep_whole=LAST_AXES_NORMS)

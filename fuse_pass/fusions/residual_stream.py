@@ -1,0 +1,155 @@
+"""The families gated_residual, rms_norm and swiglu. Their cores often touch, and then one op takes them all."""
+
+import itertools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from torch.fx import Node
+
+from fuse_pass.fusion import Context, Declined, Fusion, NearMiss, Site
+from fuse_pass.rewrite.rows import row_site
+from fuse_patterns.fx.nodes import aten, dependents, is_cast, is_generated, is_noop, numel, readers, source, users
+from fuse_patterns.fx.pointwise import X, arithmetic, function_of
+from fuse_patterns.matchers.gates import computed, is_gated_sum, is_residual_sum, swiglu_result
+from fuse_patterns.matchers.norms import LAST_AXES_NORMS, Norm
+from fuse_patterns.matchers.written_norms import row_norm
+from fuse_patterns.region.grow import branches_after, cone, data_inputs, is_free, main_part, prepared
+from fuse_patterns.region.index_maps import is_move
+from fuse_patterns.region.index_ranges import Unsupported
+from fuse_patterns.region.region import Region, best_of, traced
+from fuse_patterns.region.supported_ops import can_follow, why_not_followed
+
+GATED_RESIDUAL, RMS_NORM, SWIGLU = "gated_residual", "rms_norm", "swiglu"
+GATED_ADD, LAYER_NORM = "gated add", "LayerNorm"
+
+
+@dataclass(frozen=True)
+class Core:
+    family: str
+    feature: str  # in the report's words
+    first: Node  # its input or, if it is pointwise, its first node
+    result: Node
+    nodes: frozenset[Node]
+    scales: frozenset[Node] = frozenset()  # the products that modulate a LayerNorm
+
+
+def core_at(node: Node) -> Core | None:
+    """A LayerNorm counts only with a residual sum before it or a modulation after it."""
+    if norm := row_norm(node):
+        if norm.centre == X:
+            return Core(RMS_NORM, "RMSNorm", norm.input, norm.result, frozenset(norm.nodes))
+        if (scales := _scales(norm)) or is_residual_sum(computed(norm.input)):
+            return Core(GATED_RESIDUAL, LAYER_NORM, norm.input, norm.result, frozenset(norm.nodes), scales)
+    elif is_gated_sum(node):
+        return Core(GATED_RESIDUAL, GATED_ADD, node, node, frozenset({node}))
+    elif result := swiglu_result(node):
+        between = dependents([node], result) or ()
+        return Core(SWIGLU, "clamped SwiGLU", node, result, frozenset({node, *between, result}))
+    return None
+
+
+def _scales(norm: Norm) -> frozenset[Node]:
+    node = norm.result
+    while len(users(node)) == 1 and (is_cast(users(node)[0]) or is_noop(users(node)[0])):
+        node = users(node)[0]
+    scales = [
+        user for user in users(node) if function_of(arithmetic(user)) == "mul" or user.target is aten.addcmul.default
+    ]
+    return frozenset(user for user in scales if len(data_inputs(user)) > 1)
+
+
+def match_disabled(node: Node, context: Context) -> Site | None:
+    """Match a core of a disabled family alone, so that no neighbour of another family takes it in."""
+    core = core_at(node) if context.disabled else None
+    if core is None or core.family not in context.disabled:
+        return None
+    return Declined("its family is disabled", core.nodes, core.feature, ((core.family, node),))
+
+
+def match(node: Node, context: Context) -> Site | None:
+    """Match one of these cores, with the others that touch it and the pointwise work around them:
+
+    h = residual + gate * x
+    layer_norm(h) * (1 + scale) + shift
+    rms_norm(h) * weight
+    silu(min(g, limit)) * clamp(u, -limit, limit)
+    """
+    core, claimed = core_at(node), context.claimed
+    if core is None:
+        return None
+    if not all(can_follow(part) and part not in claimed for part in core.nodes):
+        return Declined(why_not_followed(core.nodes), core.nodes, anchors=((core.family, node),))
+
+    def around(start: frozenset[Node], passes: Callable[[Node], bool], stop: Collection[Node] = claimed) -> Region:
+        return up_to(branches_after(start, stop, passes), stop)
+
+    def up_to(ends: list[Node], stop: Collection[Node]) -> Region:
+        region = traced(ends, [core.first, core.result], stop)
+        if node not in region.nodes:
+            raise Unsupported("a value inside it has another user that the op cannot supply")
+        return region
+
+    def alone() -> Region:
+        """Without the reductions and copies around it."""
+        earlier = cone(core.nodes, stop=claimed) - core.nodes
+        return around(core.nodes, _is_pointwise, {*claimed, *itertools.filterfalse(_is_pointwise, earlier)})
+
+    starts = dict.fromkeys([core.nodes | _shared_producers(core, claimed), core.nodes])
+    attempts = [partial(around, start, passes) for start in starts for passes in (can_follow, _is_no_copy)]
+    region = best_of([*attempts, alone, partial(up_to, [core.result], claimed)], core.nodes)
+    cores = {part: found for part in sorted(region.nodes) if (found := core if part is node else core_at(part))}
+    return row_site(_described(region, cores), context)
+
+
+def near_miss(node: Node) -> NearMiss | None:
+    if (norm := row_norm(node)) and norm.centre != X and core_at(node) is None:
+        reason = "it has no residual sum before it and no modulation after it, so there is nothing to gain"
+        return NearMiss(GATED_RESIDUAL, node, LAYER_NORM, reason)
+    if function_of(arithmetic(node)) == "silu" and any(_is_gating(reader, node) for reader in readers(node)):
+        return NearMiss(SWIGLU, node, "SwiGLU", "without clamps on both factors, Inductor's one kernel is as fast")
+    return None
+
+
+def _is_gating(product: Node, gate: Node) -> bool:
+    return function_of(arithmetic(product)) == "mul" and list(map(numel, data_inputs(product))) == [numel(gate)] * 2
+
+
+def _is_pointwise(node: Node) -> bool:
+    return is_free(node) or arithmetic(node) is not None
+
+
+def _is_no_copy(node: Node) -> bool:
+    return is_free(node) or not is_move(node)
+
+
+def _shared_producers(core: Core, claimed: Collection[Node]) -> set[Node]:
+    """Work in front of the core that others need too, such as a residual sum. The op gives it as another result."""
+    owned = main_part(cone(core.nodes, stop=claimed), [core.first, core.result])
+    found: set[Node] = set()
+    for node in {given for part in owned for given in data_inputs(part)} - owned:
+        way = {node}
+        while is_free(node):
+            way.add(node := source(node))
+        fits = can_follow(node) and is_generated(node) and numel(node) == numel(core.result)
+        if fits and node not in claimed and not prepared(node):  # a step from one tensor is as cheap to repeat
+            found |= way | owned
+    return found
+
+
+def _described(region: Region, cores: Mapping[Node, Core]) -> Region:
+    """A LayerNorm behind a gated add is part of that entry."""
+    gated = any(core.feature == GATED_ADD for core in cores.values())
+    anchors = [(core.family, node) for node, core in cores.items() if not (gated and core.feature == LAYER_NORM)]
+    inner = {node for core in cores.values() for node in core.nodes}
+    sums = [node for node in region.nodes - inner if node < max(inner) and is_residual_sum(node)]
+    features = ["add"] * bool(sums) + [core.feature for core in cores.values()]
+    features += ["modulation"] * any(core.scales & region.nodes for core in cores.values())
+    features += region.activations * all(core.family != SWIGLU for core in cores.values())
+    features += ["fp8"] * region.quantises + ["cache write"] * bool(region.writes)
+    return replace(region, anchors=tuple(anchors), features=tuple(dict.fromkeys(features)))
+
+
+WHOLE = (*LAST_AXES_NORMS, aten.silu.default, aten.addcmul.default)
+DISABLED_CORES = Fusion(GATED_RESIDUAL, match_disabled, other_names=(RMS_NORM, SWIGLU))
+RESIDUAL_STREAM = Fusion(GATED_RESIDUAL, match, keep_whole=WHOLE, other_names=(RMS_NORM, SWIGLU), near_miss=near_miss)

@@ -1,0 +1,100 @@
+"""Our pass as Inductor calls it, and the settings that put it into stock Inductor."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from torch.fx import Graph
+
+from . import cache_key, faults
+from ._torch import decompositions, fx_graph, hooks, imports, settings
+from ._torch.workarounds.install import install
+from .dynamo_graph import has_supported_device
+from .exact import eager_fallback, eager_ops
+from .lowering import lower
+from .options import Options
+from .passes import driver
+from .passes.recompose import recompose
+from .report.entries import Report
+from .report.recording import publish, recording
+
+
+class FusePass(hooks.ChainedPass):
+    """The pass runs in Inductor's first hook, where a graph is functional and its layouts are not yet fixed."""
+
+    def __init__(self, options: Options, training: bool | None = None, detailed: bool = True) -> None:
+        self.options, self.training, self.detailed = options, training, detailed
+        self.reports: list[Report] = []  # There is one for each graph and subgraph, and none after a cache hit.
+
+    def added_to(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        _prepare_inductor()
+        checks = {"triton.cudagraphs": False} if self.options.verify else {}  # A check waits for the GPU.
+        patched = super().added_to({settings.STATIC_LAUNCH: True, **given, **checks})
+        return eager_ops.HandToEager().added_to(patched) if self.options.exact else patched
+
+    def key(self) -> str | None:
+        return cache_key.key_of(self.options, self.training)
+
+    def fuse(self, graph: Graph) -> None:
+        if self.options.exact:
+            eager_fallback.check(graph)
+        self.reports.append(driver.run(graph, self.options, bool(self.training), self.detailed))
+
+    def __call__(self, graph: Graph) -> None:
+        self.fuse(graph)
+        if self.options.exact:
+            eager_ops.keep_addresses(graph)
+        else:
+            decompositions.decompose(graph, self.options.kept_whole)
+        self.call_theirs(graph)
+
+
+class StandalonePass(FusePass):
+    """With no backend around it, the pass gets decomposed graphs, and handles its own faults and reports."""
+
+    __reduce__ = object.__reduce__  # A serving engine pickles its settings for the processes that compile.
+
+    def key(self) -> str | None:
+        """A hit in AOTAutograd's cache skips the pass, so inside `record` only the generated code is looked up."""
+        key = super().key()
+        return key + secrets.token_hex() if key and recording() and not hooks.is_past_tracing() else key
+
+    def __call__(self, graph: Graph) -> None:
+        training = fx_graph.has_tangents(graph)
+        if self.options.force or recording() or (not training and has_supported_device(graph)):
+            report = self._fused_or_untouched(graph, training)
+            publish(report)
+            faults.warn(report)
+        self.call_theirs(graph)
+
+    def _fused_or_untouched(self, graph: Graph, training: bool) -> Report:
+        try:
+            with fx_graph.undone_on_error(graph):
+                _prepare_inductor()
+                hooks.remember_caller()
+                recompose(graph, self.options.kept_whole)
+                report = driver.run(graph, self.options, training, recording(), settings.why_not_in_process())
+                decompositions.decompose(graph, self.options.kept_whole)
+                return report
+        except Exception as error:
+            if faults.must_raise(error, self.options):
+                raise
+            return faults.whole_graph(error, self.options.rival)
+
+
+def _prepare_inductor() -> None:
+    imports.require_all()
+    install()
+    lower.register()
+
+
+def inductor_config(given: Mapping[str, Any] | None = None, /, **options: Any) -> dict[str, Any]:
+    """Return the settings that put the pass into stock Inductor, added to those that are `given`.
+
+    The options are those of `FusedBackend`, but for `exact`. A pass that is already in the hook runs after ours.
+    """
+    chosen = Options().updated(**options)
+    if chosen.exact:
+        raise ValueError("exact must also steer Dynamo and the decompositions, so it needs FusedBackend(exact=True)")
+    faults.warn_if_untested()
+    return StandalonePass(chosen).added_to(given or {})

@@ -1,0 +1,1 @@
+"""The lowering of our ops to Inductor's own allocations and launches."""

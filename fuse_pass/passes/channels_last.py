@@ -1,0 +1,125 @@
+"""Channels-last from convolution to convolution, with eager's strides wherever strides can be seen."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch.fx import Graph, Node
+
+from fuse_kernels.sizes import channels_last, dimension_order, has_strides, is_dense, same
+from fuse_pass._torch import settings, tensor_meta
+from fuse_pass.rewrite.builder import GraphBuilder, evaluate
+from fuse_patterns.fx.nodes import (
+    arguments,
+    aten,
+    fake,
+    is_fusible,
+    is_tensor,
+    is_view,
+    sees_memory,
+    source,
+    users,
+    without_noops,
+)
+
+LAYOUT = "layout"  # its name in `disable`
+REACH = 10  # nodes between a site and a convolution whose layout it takes
+
+
+def convolutions(graph: Graph) -> list[Node]:
+    return graph.find_nodes(op="call_function", target=aten.convolution.default)
+
+
+def gains_from_channels_last(convolution: Node) -> bool:
+    """cuDNN's tensor-core kernels are channels-last, and it transposes around them for any other layout."""
+    result, weight = fake(convolution), fake(convolution.args[1])
+    depthwise_2d = result.ndim == 4 and same(weight.shape[1], 1)
+    tensor_cores = result.dtype in (torch.float16, torch.bfloat16) or (result.dtype == torch.float32 and uses_tf32())
+    return result.ndim in (4, 5) and tensor_cores and (arguments(convolution)["groups"] == 1 or depthwise_2d)
+
+
+def uses_tf32() -> bool:
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+def library_settings() -> tuple[bool, bool]:
+    """Those that the layouts depend on."""
+    return uses_tf32(), torch.backends.cudnn.enabled
+
+
+def may_change_layouts() -> bool:
+    """Without cuDNN a convolution takes ATen's kernels, which gain nothing and give other strides than are traced."""
+    return torch.backends.cudnn.enabled and settings.optimises_layouts()
+
+
+class Layout:
+    """Which convolutions are channels-last: `ours` by our choice, `all` with those by Inductor's."""
+
+    def __init__(self, graph: Graph, may_change: Callable[[Node], bool], training: bool) -> None:
+        found = convolutions(graph)
+        planar = [node for node in found if fake(node).ndim == 4]
+        self.eager_orders = {node: dimension_order(fake(source(node))) for node in found}
+        self.ours = {node for node in found if may_change(node) and gains_from_channels_last(node)}
+        inductors = planar and not training and settings.inductor_prefers_channels_last(graph)
+        self.has_image_op = False
+        self.all = self.ours | set(planar if inductors else ())
+
+    def feeds_convolution(self, node: Node) -> bool:
+        return self._near(node, users)
+
+    def follows_convolution(self, node: Node) -> bool:
+        return node in self.all or self._near(node, lambda n: filter(is_tensor, n.all_input_nodes))
+
+    def _near(self, start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> bool:
+        reached = {start}
+        for _ in range(REACH):
+            reached = {other for node in reached for other in neighbours(node)}
+            if reached & self.all:
+                return True
+            reached = {node for node in reached if is_fusible(node) or is_view(node)}
+        return False
+
+    def is_worth_applying(self) -> bool:
+        """With no op of ours between them, 2-D convolutions and a lone 3-D one are as well off with Inductor."""
+        return bool(self.ours) and (self.has_image_op or sum(fake(node).ndim == 5 for node in self.ours) > 1)
+
+    def convert(self, builder: GraphBuilder) -> int:
+        """Make our convolutions channels-last, and return their number."""
+        chosen = sorted(self.ours - builder.erased)
+        converted: dict[Node, Node] = {}
+        for convolution in chosen:
+            for index in (0, 1):
+                given = without_noops(convolution.args[index])  # type: ignore[arg-type]
+                if given not in converted:
+                    converted[given] = builder.restride(convolution, given, channels_last(fake(given).ndim))
+                builder.set_argument(convolution, index, converted[given])
+        return len(chosen)
+
+    def propagate(self, builder: GraphBuilder) -> None:
+        """Bring the strides of fake values up to date, and restore eager's where they must not change."""
+        for node in list(builder.graph.nodes):
+            if node in builder.stale and node.op == "call_function":
+                self._refresh(builder, node)
+            if (order := builder.visible.get(node)) is not None and not is_dense(fake(node), order):
+                self._pin(builder, node, order)
+
+    def _refresh(self, builder: GraphBuilder, node: Node) -> None:
+        order = self.eager_orders.get(node)
+        if order and node not in self.all and dimension_order(fake(source(node))) != order:
+            node.update_arg(0, builder.restride(node, source(node), order))
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default  # which copies if it has to
+        old = tensor_meta.tensors_in(fake(node))
+        if old and not node.meta.get("unbacked_bindings") and (is_view(node) or not sees_memory(node)):
+            node.meta["val"] = evaluate(node)
+            new = tensor_meta.tensors_in(fake(node))
+            if is_view(node) or not all(has_strides(a, b.stride()) for a, b in zip(old, new, strict=True)):
+                builder.stale.update(node.users)
+
+    def _pin(self, builder: GraphBuilder, node: Node, order: list[int]) -> None:
+        """Only the output reads the copy if it alone needs it. Otherwise all do, as an op may write it in place."""
+        everyone = list(node.users)
+        seeing = [user for user in everyone if sees_memory(user) or is_view(user)]
+        pinned = builder.restride(node.next, node, order)
+        for user in seeing if all(user.op == "output" for user in seeing) else everyone:
+            user.replace_input_with(node, pinned)
+            builder.stale.add(user)

@@ -1,0 +1,1 @@
+"""The report of what was fused and why not, and how it is collected and printed."""

@@ -1,0 +1,79 @@
+"""Python runs this as it starts a process of `fuse-pass run`, which puts this directory on PYTHONPATH.
+
+It imports neither torch nor fuse_pass, since a script may first set variables that they read as they are imported.
+"""
+
+import atexit
+import functools
+import importlib.util
+import json
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+RUN = json.loads(os.environ.get("FUSE_PASS_RUN", "{}"))
+
+
+class TorchFinder:
+    """Has torch found as usual, and `torch.compile` replaced once it is imported."""
+
+    def find_spec(self, name: str, *args: Any) -> ModuleSpec | None:
+        if name != "torch":
+            return None
+        others = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
+        spec: Any = next(filter(None, (finder.find_spec(name, *args) for finder in others)), None)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def exec_module(torch: Any) -> None:
+                execute(torch)
+                redirect(torch)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def redirect(torch: Any) -> None:
+    stock = torch.compile
+
+    @functools.wraps(stock)
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        from fuse_pass.tools.launcher import redirected
+
+        return stock(*args, **redirected(kwargs, RUN["options"]))
+
+    torch.compile = compile
+
+
+def print_report() -> None:
+    launcher = sys.modules.get("fuse_pass.tools.launcher")
+    if text := launcher and launcher.summary():
+        say(text)
+    elif os.getpid() == RUN["pid"]:
+        say("fuse-pass: this process compiled nothing. It must call torch.compile with Inductor, and run the result.")
+
+
+def say(text: str) -> None:
+    with open(2, "w", closefd=False) as stderr:  # the script may have replaced or closed sys.stderr
+        print(text, file=stderr)
+
+
+def run_the_hidden_sitecustomize() -> None:
+    here = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    ours = sys.modules.pop(__name__)
+    try:
+        if importlib.util.find_spec(__name__):
+            importlib.import_module(__name__)
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+if RUN.get("prefix") == sys.prefix:  # a child process in another environment may not have fuse_pass
+    atexit.register(print_report)
+    if "torch" in sys.modules:  # by a .pth file
+        redirect(sys.modules["torch"])
+    else:
+        sys.meta_path.insert(0, TorchFinder())
+run_the_hidden_sitecustomize()

@@ -1,0 +1,1 @@
+"""The checks that the option `verify` adds to each site and to each graph."""

@@ -1,0 +1,106 @@
+"""Under `verify`, an op's results pass through a check, which runs the nodes that the op replaced in eager."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Interpreter, Node
+
+from fuse_kernels.sizes import dimension_order
+from fuse_pass.rewrite.builder import GraphBuilder
+from fuse_patterns.fx.nodes import ancestors, aten, fake, is_tensor, is_view
+
+from . import agreement
+
+
+class VerificationError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class _Site:
+    name: str
+    original: GraphModule  # of the tensors, then the sizes
+    orders: list[list[int]]  # of those tensors in eager's memory, which the layout step may change
+    quantises: bool
+    exact: bool
+
+
+_SITES: list[_Site] = []  # a graph names its sites by their places, so it cannot be cached
+
+
+def checked(builder: GraphBuilder, name: str, exact: bool, olds: Sequence[Node], news: Sequence[Node]) -> list[Node]:
+    """Stand-ins for `news` that raise at run time unless those have the values of `olds`."""
+    kept = ancestors(news) - set(olds)
+    inputs = {node for node in kept if is_tensor(node) or isinstance(fake(node), torch.SymInt)}
+    inputs.update(part for node in kept - inputs if not is_view(node) for part in node.users if _is_part(part))
+    replaced = ancestors(olds, lambda node: node not in inputs)
+    reached = replaced.union(*(node.all_input_nodes for node in replaced))
+    inner = sorted(node for node in reached - inputs if node.op == "call_function")
+    given = sorted(reached.difference(inner))
+    tensors, sizes = [node for node in given if is_tensor(node)], [node for node in given if not is_tensor(node)]
+    graph = Graph()
+    copies = {node: graph.placeholder(node.name) for node in tensors + sizes}
+    for node in inner:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].meta = {}
+    graph.output([copies[node] for node in olds])
+    quantises = any(is_tensor(node) and fake(node).is_floating_point() and fake(node).itemsize == 1 for node in inner)
+    orders = [dimension_order(fake(node)) for node in tensors]
+    _SITES.append(_Site(name, GraphModule({}, graph), orders, quantises, exact))
+    place = max(*news, *given).next
+    call = builder.call(place, torch.ops.fuse_pass.verify.default, list(news), tensors, sizes, len(_SITES) - 1)
+    return [builder.call(place, operator.getitem, call, index) for index in range(len(news))]
+
+
+def _is_part(node: Node) -> bool:
+    return node.target is operator.getitem and is_tensor(node)
+
+
+class _Eager(Interpreter):
+    """With `wide`, in fp64 throughout, and so with none of the graph's roundings."""
+
+    def __init__(self, module: GraphModule, wide: bool) -> None:
+        super().__init__(module)
+        self.wide = wide
+
+    def _widened(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item.to(self._widened(item.dtype))
+        inexact = isinstance(item, torch.dtype) and (item.is_floating_point or item.is_complex)
+        return torch.promote_types(item, torch.float64) if inexact and self.wide else item
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.fuse_pass.verify.default:  # of an earlier site, whose values this one overwrites
+            return args[0]
+        args, kwargs = torch.fx.node.map_aggregate((args, kwargs), self._widened)
+        if target in (aten.view_as_complex.default, aten.view.dtype) and not args[0].is_contiguous():
+            args = (args[0].contiguous(), *args[1:])
+        return (aten.reshape.default if target is aten.view.default else target)(*args, **kwargs)
+
+
+@torch.library.custom_op("fuse_pass::verify", mutates_args=())
+def _verify(results: list[Tensor], inputs: list[Tensor], sizes: list[int], site: int) -> list[Tensor]:
+    known = _SITES[site]
+    inputs = [_in_order(given, order) for given, order in zip(inputs, known.orders, strict=True)]
+    eager = _Eager(known.original, wide=False).run(*inputs, *sizes)
+    unrounded = not (known.quantises or known.exact)
+    ideals = _Eager(known.original, wide=True).run(*inputs, *sizes) if unrounded else [None] * len(eager)
+    for got, want, ideal in zip(results, eager, ideals, strict=True):
+        before = next((given for given in inputs if (given.shape, given.dtype) == (want.shape, want.dtype)), None)
+        difference = agreement.other_bits(got, want) if known.exact else agreement.difference(got, want, ideal, before)
+        if difference:
+            raise VerificationError(f"fuse_pass.verify: {known.name} differs from eager: {difference}")
+    return [result.clone() for result in results]
+
+
+@_verify.register_fake
+def _(results: list[Tensor], inputs: list[Tensor], sizes: list[int], site: int) -> list[Tensor]:
+    return [torch.empty_like(result) for result in results]
+
+
+def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
+    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(tensor.ndim)])

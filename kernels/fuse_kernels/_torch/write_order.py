@@ -1,0 +1,192 @@
+"""Inductor is kept from writing memory that is still to be read, in a graph with an op of ours.
+
+Inductor drops copies and makes writes in place, and then tracks them by the names of buffers. That misses a read
+through a view and, in torch 2.11, any read between two writes. Needed up to torch 2.16.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+
+
+@functools.cache
+def order_inductors_writes() -> None:
+    """Wrap Inductor's lowering and its scheduler. Graphs with no op of ours are compiled as by stock Inductor."""
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.scheduler import Scheduler
+
+    lower, fusable, compute = GraphLowering.call_function, Scheduler.can_fuse, Scheduler.compute_dependencies
+
+    def call_function(graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable:
+            args, kwargs = _before_write(graph, target, args, kwargs) if _is_ours(graph) else (args, kwargs)
+        result = lower(graph, target, args, kwargs)
+        return _retyped(graph, result) if target is aten.view.dtype and _is_ours(graph) else result
+
+    def can_fuse(scheduler: Any, first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
+        allowed = fusable(scheduler, first, second, *args, **kwargs)  # which may reorder their loops
+        return allowed and not (_would_race(scheduler, first, second) or _would_race(scheduler, second, first))
+
+    def compute_dependencies(scheduler: Any) -> None:
+        compute(scheduler)
+        _wait_for_reads_of_aliases(scheduler)
+
+    GraphLowering.call_function, Scheduler.can_fuse = call_function, can_fuse  # type: ignore[method-assign, assignment]
+    Scheduler.compute_dependencies = compute_dependencies  # type: ignore[method-assign, assignment]
+
+
+def has_our_op(graph: torch.fx.Graph) -> bool:
+    """One that writes may still be the first argument of its functional form."""
+    calls = (node.args[0] if "auto_functionalized" in node.name and node.args else node.target for node in graph.nodes)
+    return any(getattr(op, "namespace", None) == "fuse_pass" for op in calls)
+
+
+@functools.lru_cache(maxsize=1)
+def _holds_our_op(lowering: "weakref.ref[Any]") -> bool:
+    return has_our_op(lowering().module.graph)  # type: ignore[union-attr]
+
+
+def _is_ours(lowering: Any) -> bool:
+    return _holds_our_op(weakref.ref(lowering))
+
+
+def _memories(graph: Any, value: Any) -> set[str]:
+    """The buffers in which it lies or, if it is yet to be computed, from which it would be."""
+    name = value.maybe_get_name()
+    return {_memory(graph, each) for each in ([name] if name else value.get_read_names())}
+
+
+def _memory(graph: Any, name: str) -> str:
+    """The buffer that owns the memory. A view in a dtype of another size has a name of its own."""
+    buffer = graph.name_to_buffer.get(name)
+    aliased = buffer and buffer.get_inputs_that_alias_output()
+    return _memory(graph, aliased[0]) if aliased else name
+
+
+def _before_write(graph: Any, target: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The call's arguments, with a copy for each that reads the memory that the call writes.
+
+    The scheduler joins such a copy to the write again where each element is read at the place that it goes to.
+    """
+    from torch._inductor import ir, lowering
+
+    given = dict(zip((each.name for each in target._schema.arguments), args, strict=False)) | kwargs
+    names = {each.name for each in target._schema.arguments if each.alias_info and each.alias_info.is_write}
+    written = [
+        buffer for buffer in tree_leaves([given.get(name) for name in names]) if isinstance(buffer, ir.TensorBox)
+    ]
+    if not written or (target is aten.copy_.default and args[0] is args[1]):
+        return args, kwargs
+    for buffer in written:
+        buffer.realize()
+    memories = {memory for buffer in written for memory in _memories(graph, buffer)}
+
+    def copied(buffer: Any) -> Any:
+        if memories.isdisjoint(_memories(graph, buffer)):
+            return buffer
+        copy = lowering.clone(buffer)
+        copy.realize()
+        return copy
+
+    given = {name: arg if name in names else tree_map_only(ir.TensorBox, copied, arg) for name, arg in given.items()}
+    for node in _needed_as_they_are(graph, memories):
+        graph.env[node] = copied(graph.env[node])
+    for buffer in [buffer for buffer in graph.buffers if _memory(graph, buffer.get_name()) in memories]:
+        graph.mark_buffer_mutated(buffer.get_name())  # which computes whatever reads it
+        never_inline(buffer)
+    return tuple(given.values())[: len(args)], {name: given[name] for name in kwargs}
+
+
+def _retyped(graph: Any, view: Any) -> Any:
+    """A temporary is copied if it is to be scattered into: through this view Inductor would convert the values."""
+    from torch._inductor import lowering
+
+    def is_scattered_into(node: torch.fx.Node) -> bool:
+        return any(
+            "index_put_" in str(user.target) or (getattr(user.target, "is_view", False) and is_scattered_into(user))
+            for user in node.users
+            if user.args and user.args[0] is node
+        )
+
+    stored_in_input = view.maybe_get_name() and not _memories(graph, view).isdisjoint(graph.graph_inputs)
+    if stored_in_input or not is_scattered_into(graph.current_node):
+        return view
+    copy = lowering.clone(view)
+    copy.realize()
+    return copy
+
+
+def _needed_as_they_are(graph: Any, memories: set[str]) -> Iterator[torch.fx.Node]:
+    """The earlier nodes that may lie in the memory that is now written, though the graph has them as other tensors.
+
+    One is a part of a `cat`, computed straight into it. Another is the new value of a second input, as in a swap.
+    """
+    from torch._inductor import ir
+
+    now = graph.current_node
+    parts = {b.get_name() for b in graph.buffers if isinstance(b.layout, ir.NonOwningLayout)}
+    parts = {name for name in parts if _memory(graph, name) in memories}
+    for node, value in list(graph.env.items()) if parts else ():
+        is_part = isinstance(value, ir.TensorBox) and value.maybe_get_name() in parts
+        if is_part and node not in now.all_input_nodes[:1] and any(user > now for user in node.users):
+            yield node
+    if now.target is aten.copy_.default and now.args[0].op == "placeholder":
+        for later in now.graph.find_nodes(op="call_function", target=aten.copy_.default):
+            if later > now and later.args[0] is not now.args[0] and later.args[1] in graph.env:
+                yield later.args[1]
+
+
+def never_inline(buffer: Any) -> None:
+    """For a buffer that is written after it was made.
+
+    Inductor puts the formula of a buffer that reads nothing, such as an empty one, in place of a load from it. It
+    knows better once the buffer is written, but not inside a subgraph such as FlexAttention's `score_mod`.
+    """
+    buffer._force_realize = True
+
+
+def _wait_for_reads_of_aliases(scheduler: Any) -> None:
+    """Once a tensor has been written, Inductor no longer has the next write wait for a read through a complex view."""
+    from torch._inductor.dependencies import WeakDep
+    from torch._inductor.virtualized import V
+
+    readers: dict[str, list[Any]] = {}
+    for node in scheduler.nodes if _is_ours(V.graph) else ():
+        for output in (output for output in node.get_outputs() if output.get_mutations()):
+            memory = _memory(V.graph, scheduler.mutation_real_name.get(output.get_name(), output.get_name()))
+            for name in (name for reader in readers.get(memory, ()) for name in reader.get_buffer_names()):
+                node.add_fake_dep(WeakDep(name, mutating_buf=output.get_name()))
+        for read in (read for read in node.read_writes.reads if not isinstance(read, WeakDep)):
+            real = scheduler.mutation_real_name.get(read.name, read.name)
+            if (memory := _memory(V.graph, real)) != real:
+                readers.setdefault(memory, []).append(node)
+
+
+def _would_race(scheduler: Any, reader: Any, writer: Any) -> bool:
+    """Whether in one kernel `reader` would read an element that `writer` changes in place from another thread."""
+    from torch._inductor.dependencies import WeakDep
+    from torch._inductor.virtualized import V
+
+    def real(access: Any) -> str:
+        return scheduler.mutation_real_name.get(access.name, access.name)
+
+    def place(access: Any) -> tuple[Any, ...]:
+        return real(access), getattr(access, "size", None), getattr(access, "size", None) and access.index
+
+    writes = [write for node in writer.get_nodes() for write in node.read_writes.writes if real(write) != write.name]
+    if not (writes and _is_ours(V.graph)):
+        return False
+    reads = [read for node in reader.get_nodes() for read in node.read_writes.reads if not isinstance(read, WeakDep)]
+    side_by_side = reader.is_foreach() or writer.is_foreach()  # each tensor of a list has threads of its own
+    return any(
+        side_by_side or place(read) != place(write)
+        for write in writes
+        for read in reads
+        if _memory(V.graph, real(read)) == _memory(V.graph, real(write))
+    )

@@ -1,0 +1,1 @@
+"""The generator that turns a row program into Triton source."""

@@ -1,0 +1,116 @@
+"""The device functions that row kernels are written in, beside those of `arithmetic`."""
+
+import torch
+import triton
+import triton.language as tl
+
+from .arithmetic import INTERPRETED, rounded
+
+# sm80 has no other packed bf16 arithmetic than the FMA. The constants are pairs of -0.0, 1.0 and -1.0.
+PACKED_BF16 = tl.constexpr(
+    (
+        "{ .reg .b32 c; mov.b32 c, 0x80008000; fma.rn.bf16x2 $0, $1, $2, c; }",
+        "{ .reg .b32 c; mov.b32 c, 0x3F803F80; fma.rn.bf16x2 $0, $2, c, $1; }",
+        "{ .reg .b32 c; mov.b32 c, 0xBF80BF80; fma.rn.bf16x2 $0, $2, c, $1; }",
+    )
+)
+PACKED_FP16 = tl.constexpr(("mul.rn.f16x2 $0, $1, $2;", "add.rn.f16x2 $0, $1, $2;", "sub.rn.f16x2 $0, $1, $2;"))
+PACKED = ("mul", "add", "sub")
+# Of -y; then of x, -y and 1/y. Where a correction gives zero or NaN, the first value has the right sign or infinity.
+RECIPROCAL = tl.constexpr(
+    "{ .reg .f32 r, e; .reg .pred p; neg.f32 r, $1; rcp.approx.ftz.f32 r, r; fma.rn.f32 e, r, $1, 0f3F800000; "
+    "fma.rn.f32 e, e, r, r; setp.ne.f32 p, e, 0f00000000; selp.f32 $0, e, r, p; }"
+)
+CORRECTED = tl.constexpr(
+    "{ .reg .f32 q, e; .reg .pred p; mul.rn.f32 q, $1, $3; fma.rn.f32 e, q, $2, $1; fma.rn.f32 e, e, $3, q; "
+    "setp.ne.f32 p, e, 0f00000000; selp.f32 $0, e, q, p; }"
+)
+# Some releases of torch turn what is too large for fp8 into NaN, and some into the largest value, as the card does.
+SATURATES = tl.constexpr(not torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan().item())
+
+
+@triton.jit
+def packed(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """One of PACKED on 16-bit floats, two at a time. It has the bits of the fp32 operation, rounded."""
+    if INTERPRETED or x.numel * y.numel == 1:
+        a, b = x.to(tl.float32), y.to(tl.float32)
+        return rounded(a * b if CODE == 0 else a + b if CODE == 1 else a - b, x.dtype).to(x.dtype)
+    elif x.dtype == tl.bfloat16:
+        return tl.inline_asm_elementwise(PACKED_BF16[CODE], "=r,r,r", [x, y], tl.bfloat16, is_pure=True, pack=2)
+    else:
+        return tl.inline_asm_elementwise(PACKED_FP16[CODE], "=r,r,r", [x, y], tl.float16, is_pure=True, pack=2)
+
+
+@triton.jit
+def product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """An fp32 product that no sum can take into an FMA."""
+    if INTERPRETED:
+        return x * y
+    else:
+        return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def divided(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """With the bits of `div_rn` unless `x` or the result is below 2^-100, and without its call, which costs registers.
+
+    A product with the refined reciprocal needs one correction by its exact remainder. A row shares that reciprocal.
+    """
+    if INTERPRETED:  # its FMA rounds twice
+        return x / y
+    else:
+        factor = tl.where(tl.abs(y) < 2.0**-64, 2.0**64, tl.where(tl.abs(y) > 2.0**64, 2.0**-8, 1.0))
+        x, minus_y = x * factor, y * (factor * -1.0)  # so that the reciprocal is a normal number
+        reciprocal = tl.inline_asm_elementwise(RECIPROCAL, "=f,f", [minus_y], tl.float32, is_pure=True, pack=1)
+        operands = [x, minus_y, reciprocal]
+        return tl.inline_asm_elementwise(CORRECTED, "=f,f,f,f", operands, tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def scalar(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A 0-d tensor. One on the CPU, which is how a dynamic Python float is traced, arrives as its value."""
+    if tl.core.to_tensor(x).dtype.is_ptr():
+        x = tl.load(x)
+    return tl.cast(x, DTYPE)
+
+
+@triton.jit
+def e4m3(x: tl.tensor) -> tl.tensor:
+    if not SATURATES:
+        x = tl.where(tl.abs(x) > 464.0, float("nan"), x)
+    return x.to(tl.float8e4nv)
+
+
+@triton.jit
+def byte(x: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """Of the bits of a float, counted from the lowest."""
+    if x.dtype.primitive_bitwidth == 8:
+        return x.to(tl.uint8, bitcast=True)
+    else:
+        bits = x.to(tl.core.get_int_dtype(x.dtype.primitive_bitwidth, False), bitcast=True)
+        return (bits >> (8 * place).to(bits.dtype)).to(tl.uint8)
+
+
+@triton.jit
+def larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def amax(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """NaN if any is, as in PyTorch."""
+    if INTERPRETED:
+        return tl.max(x, AXIS, keep_dims=True) + tl.sum(tl.where(x == x, 0.0, x), AXIS, keep_dims=True)
+    else:
+        return tl.reduce(x, AXIS, larger, keep_dims=True)
+
+
+@triton.jit
+def quotient(x: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Rounded down, where Triton's own is rounded towards zero."""
+    return tl.where(x < 0, x - (size - 1), x) // size
+
+
+@triton.jit
+def remainder(x: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return x - quotient(x, size) * size

@@ -1,0 +1,1 @@
+"""The direct functions, which call the ops from eager code."""

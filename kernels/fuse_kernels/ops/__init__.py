@@ -1,0 +1,1 @@
+"""The custom ops, each declared once with its reference and its launches."""

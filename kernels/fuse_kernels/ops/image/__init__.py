@@ -1,0 +1,1 @@
+"""The ops on (sample, channel, ...) tensors, whose kernels are written by hand."""

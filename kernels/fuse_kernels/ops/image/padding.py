@@ -1,0 +1,107 @@
+"""The border of a padded tensor, filled from its interior."""
+
+import math
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fuse_kernels.plan import Plan
+from fuse_kernels.sizes import Size, cdiv, power_of_two, same
+
+from .tiles import channel_block, constant, index_type, own_tile
+
+MODES = {"z": "constant", "e": "replicate", "r": "reflect"}  # zeros, the edge, a reflection
+
+
+def reference(x: Tensor, pad: Sequence[int], modes: str) -> Tensor:
+    """`pad` holds a width before and a width after for each position axis, outermost first, and `modes` a letter."""
+    for axis, mode in enumerate(modes):
+        widths = [0] * len(pad)
+        widths[2 * axis : 2 * axis + 2] = pad[2 * axis + 1], pad[2 * axis]
+        x = F.pad(x, widths[::-1], MODES[mode])
+    return x
+
+
+def plan_border(plan: Plan, out: Tensor, pad: Sequence[int], modes: str) -> None:
+    """The border is numbered slab by slab: slab i is outside along axis i, inside along earlier ones."""
+    samples, channels, *padded = out.shape
+    inner = [size - pad[2 * i] - pad[2 * i + 1] for i, size in enumerate(padded)]
+    axes, start = [], 0
+    for i, stride in enumerate(out.stride()[2:]):
+        axes.append((inner[i], tl.constexpr(pad[2 * i]), tl.constexpr(pad[2 * i] + pad[2 * i + 1]), stride, start))
+        start += math.prod(inner[:i]) * (pad[2 * i] + pad[2 * i + 1]) * math.prod(padded[i + 1 :])
+    border: Size = start
+    positions = samples * border  # a tile spans samples, and channels too, since a border may be only two values
+    if same(out.stride(1), 1):
+        bc = channel_block(channels, 128)
+        bp = min(power_of_two(positions), 2048 // bc)
+    else:
+        bp = min(power_of_two(border), 1024)
+        bc = min(power_of_two(channels), 1024 // bp)
+        bp = min(power_of_two(positions), 1024 // bc)
+    blocks = cdiv(positions, bp)
+    plan.launch(
+        _fill_border,
+        blocks * cdiv(channels, bc),
+        4,
+        *(out, out.stride(0), out.stride(1), tuple(axes), constant(channels), border, positions, blocks),
+        *(modes, bc, bp, index_type(positions)),
+        writes=[out],
+    )
+
+
+@triton.jit
+def _border_coordinates(index: tl.tensor, axes: tl.tuple) -> tl.tuple:
+    """Each axis is (interior size, width before, both widths, stride, number of its slab's first position)."""
+    found = ()
+    for _ in tl.static_range(len(axes)):
+        found += (tl.zeros_like(index),)
+    for slab in tl.static_range(len(axes)):
+        if axes[slab][2] > 0:
+            rest, chosen = index - axes[slab][4], ()
+            for i in tl.static_range(len(axes) - 1, -1, -1):
+                if i < slab:
+                    at, rest = rest % axes[i][0], rest // axes[i][0]
+                elif i == slab:
+                    at, rest = rest % axes[i][2] - axes[i][1], rest // axes[i][2]
+                    at = tl.where(at < 0, at, at + axes[i][0])
+                else:
+                    at, rest = rest % (axes[i][0] + axes[i][2]) - axes[i][1], rest // (axes[i][0] + axes[i][2])
+                chosen = (tl.where(index >= axes[slab][4], at, found[i]),) + chosen
+            found = chosen
+    return found  # counted from the interior's corner
+
+
+@triton.jit
+def _fill_border(
+    out: tl.tensor,
+    sample_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    axes: tl.tuple,
+    channels: tl.tensor,
+    border: tl.tensor,
+    positions: tl.tensor,
+    blocks: tl.tensor,
+    MODES: tl.constexpr,
+    BC: tl.constexpr,
+    BP: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    _, channel, position, channel_inside, inside = own_tile(channels, positions, blocks, BC, BP, WIDE)
+    sample, coordinates = position // border, _border_coordinates(position % border, axes)
+    target, source, copied = tl.zeros((1, BP), tl.int64), tl.zeros((1, BP), tl.int64), inside
+    for i in tl.static_range(len(axes)):
+        at = coordinates[i].to(tl.int64)
+        target += (at + axes[i][1]) * axes[i][3]
+        if MODES[i] == "z":
+            copied &= (at >= 0) & (at < axes[i][0])
+        elif MODES[i] == "e":
+            at = tl.minimum(tl.maximum(at, 0), axes[i][0] - 1)
+        else:
+            at = axes[i][0] - 1 - tl.abs(axes[i][0] - 1 - tl.abs(at))
+        source += (at + axes[i][1]) * axes[i][3]
+    rows = out + sample.to(tl.int64) * sample_stride + channel.to(tl.int64) * channel_stride
+    tl.store(rows + target, tl.load(rows + source, channel_inside & copied, 0.0), channel_inside & inside)

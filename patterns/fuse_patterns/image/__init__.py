@@ -1,0 +1,1 @@
+"""The neighbours that an op on (sample, channel, ...) tensors takes in around its core."""

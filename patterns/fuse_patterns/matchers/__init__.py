@@ -1,0 +1,1 @@
+"""The cores that fusions look for: norms, rotations, gates and SiLU, in any spelling."""

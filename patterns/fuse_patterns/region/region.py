@@ -1,0 +1,201 @@
+"""A site for the row op: a region of the graph, as loop nests."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch.fx import Node
+
+from fuse_kernels.ir.nodes import FP8, LoopNest, Store, lanes_of
+from fuse_kernels.sizes import dimension_order
+from fuse_patterns.fx.nodes import (
+    aten,
+    can_wait,
+    comes_from,
+    escapes,
+    fake,
+    is_generated,
+    is_noop,
+    is_tensor,
+    may_share_memory_with,
+    users,
+)
+
+from .cache_writes import Write
+from .grow import can_be_result, cone, main_part, with_operands, writes_of
+from .index_ranges import Unsupported
+from .loop_nests import against_memory, elements, loop_nests_of, pieces_of
+from .to_exact_ir import RegionToExactIR
+from .to_ir import RegionToIR
+from .write_chains import chained
+
+ACTIVATIONS = {
+    aten.relu.default: "ReLU",
+    aten.silu.default: "SiLU",
+    aten.sigmoid.default: "sigmoid",
+    aten.tanh.default: "tanh",
+}
+
+
+@dataclass(frozen=True)
+class Region:
+    anchors: tuple[tuple[str, Node], ...]  # each is an entry of the report: a family, and a line in the model
+    nodes: frozenset[Node]  # those that the op does away with
+    ends: tuple[Node, ...] = ()  # those that its results replace
+    writes: tuple[Write, ...] = ()
+    nests: tuple[LoopNest, ...] = ()
+    preparing: frozenset[Node] = frozenset()  # steps towards its operands, which it repeats if others need them
+    features: tuple[str, ...] = ()  # what it does, in the report's words
+    unsupported: str | None = None  # why it has no loop nests
+    exact: bool = False  # its results then keep eager's strides, by which eager's operators choose their algorithms
+
+    @property
+    def results(self) -> list[Node]:
+        return [*self.ends, *dict.fromkeys(write.result for write in self.writes)]
+
+    @property
+    def bases(self) -> list[Node]:
+        """The tensors that it writes into."""
+        return list({write.result: write.base for write in self.writes}.values())
+
+    @property
+    def needs(self) -> list[Node]:
+        return [*self.inputs, *self.bases]
+
+    @property
+    def inputs(self) -> list[Node]:
+        return list(dict.fromkeys(load.args[0] for nest in self.nests for load in nest.loads))
+
+    @property
+    def family(self) -> str:
+        return self.anchors[0][0]
+
+    @property
+    def activations(self) -> list[str]:
+        return [name for target, name in ACTIVATIONS.items() if any(node.target is target for node in self.nodes)]
+
+    @property
+    def quantises(self) -> bool:
+        return any(is_tensor(node) and fake(node).dtype == FP8 for node in self.nodes)
+
+    @cached_property
+    def orders(self) -> dict[Node, list[int]]:
+        """Other memory orders than eager's, which bring the lanes together, for tensors that are yet to be laid out."""
+        orders = {}
+        for node, *index in (access.args for nest in self.nests for access in against_memory(nest)):
+            dims = [dim for dim, at in enumerate(index[: fake(node).ndim]) if lanes_of(at)]
+            free = (node in self.ends and not self.exact) or (node in self.inputs and is_generated(node))
+            if free and len(dims) == 1 and not escapes(node):
+                orders[node] = [*(dim for dim in dimension_order(fake(node)) if dim not in dims), *dims]
+        return orders
+
+    @property
+    def along_memory(self) -> bool:
+        """Small operands aside, which stay in the cache."""
+        return all(
+            access.args[0] in self.orders or 2 * elements(access) <= max(map(elements, nest.loads), default=0)
+            for nest in self.nests
+            for access in against_memory(nest)
+        )
+
+    def joined(self, other: "Region") -> "Region":
+        fields = ("anchors", "ends", "writes", "nests")
+        longer = {name: getattr(self, name) + getattr(other, name) for name in fields}
+        return replace(self, nodes=self.nodes | other.nodes, preparing=self.preparing | other.preparing, **longer)
+
+    def is_one_step(self) -> bool:
+        """Whether one op, at the last of its results, can read all of its inputs and supply all of them."""
+        return not self.hazards and can_wait(self.results, self.needs, max(self.results), gone=self.nodes)
+
+    @property
+    def hazards(self) -> set[Node]:
+        """The `bases` whose memory it also reads, or writes twice. One program could then overwrite another's input."""
+        memories = Counter(map(may_share_memory_with, self.needs))
+        return {base for base in self.bases if memories[may_share_memory_with(base)] > 1}
+
+    @property
+    def device(self) -> torch.device:
+        return fake(self.results[0]).device
+
+
+def traced(
+    ends: Sequence[Node], cores: Sequence[Node], stop: Collection[Node] = (), writes: Sequence[Write] = ()
+) -> Region:
+    """The site that computes `ends` and stores them wherever the graph does. Raises Unsupported if there is none.
+
+    It reaches back from the `cores` as far as nothing else needs a node, but not into `stop`.
+    """
+    ways: dict[Write, set[Node]] = {write: set() for write in writes}
+    for write, way in (found for end in ends for found in writes_of(end)):
+        ways.setdefault(write, set()).update(way)
+    device = fake(ends[0] if ends else writes[0].node).device
+    writes = chained(list(ways), RegionToIR({node for way in ways.values() for node in way}, device))
+    writes = [write for write in writes if not comes_from(write.base, [*ends, *cores])]
+    while (region := _with_writes(ends, cores, stop, writes, ways, device)).hazards:
+        writes = [write for write in writes if write.base not in region.hazards]
+    if not region.inputs or not region.is_one_step():
+        raise Unsupported("one of its results is needed before one of its operands is known")
+    return region
+
+
+def _with_writes(
+    ends: Sequence[Node],
+    cores: Sequence[Node],
+    stop: Collection[Node],
+    writes: Sequence[Write],
+    ways: Mapping[Write, set[Node]],
+    device: torch.device,
+) -> Region:
+    """`ways` has the nodes from the ends to each write."""
+    replaced = {node for write in writes for node in write.nodes}
+    on_the_way = [node for write, way in ways.items() if write.node in replaced for node in way]
+    main = main_part(cone([*ends, *on_the_way], replaced, stop), [*ends, *cores])
+    to_ir = RegionToIR(with_operands(main, [write.written for write in writes]), device)
+    kept = [end for end in ends if not users(end) or any(u not in main and u not in replaced for u in users(end))]
+    if not all(map(can_be_result, kept)):
+        raise Unsupported("its result has strides that the op cannot give it")
+    nests, preparing = _loop_nests(to_ir, kept, writes), frozenset(to_ir.inside) - main
+    return Region((), frozenset(main | replaced), tuple(kept), tuple(writes), nests, preparing)
+
+
+def _loop_nests(to_ir: RegionToIR, ends: Sequence[Node], writes: Sequence[Write]) -> tuple[LoopNest, ...]:
+    pieces = [
+        piece
+        for end in ends
+        for piece in pieces_of(fake(end).shape, lambda index, end=end: Store(end, index, to_ir.at(end, index)))  # type: ignore[misc]
+    ]
+    for write in writes:
+        pieces += pieces_of([*write.shape, write.bytes], lambda index, write=write: write.store(to_ir, index))  # type: ignore[misc]
+    return tuple(loop_nests_of(pieces))
+
+
+def exactly(region: Region) -> Region:
+    """The same site with eager's bits, or with the reason why it cannot have them."""
+    if region.unsupported:
+        return region
+    if any(node.target is aten.add.Tensor and is_noop(node) for node in region.nodes | region.preparing):
+        return replace(region, unsupported="it adds 0, which the op would skip, and which turns -0 into 0")
+    written = {node for write in region.writes for node in write.nodes}
+    try:
+        nests = _loop_nests(
+            RegionToExactIR(region.nodes - written | region.preparing, region.device), region.ends, region.writes
+        )
+    except Unsupported as unsupported:
+        return replace(region, unsupported=str(unsupported))
+    return replace(region, nests=nests, exact=True)
+
+
+def best_of(attempts: Iterable[Callable[[], Region]], nodes: Iterable[Node]) -> Region:
+    """The first that can be traced, unless only a later one runs along memory. With none, `nodes` and the reason."""
+    found, reason = [], "nothing uses its result"
+    for attempt in attempts:
+        try:
+            found.append(attempt())
+        except Unsupported as unsupported:
+            reason = str(unsupported)
+        else:
+            if found[-1].along_memory:
+                return found[-1]
+    return found[0] if found else Region((), frozenset(nodes), unsupported=reason)
