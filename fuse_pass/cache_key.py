@@ -43,27 +43,27 @@ def _source_hash() -> str:
 
 def _fusion_key(fusion: Fusion) -> str:
     ops = [sorted(map(str, listed)) for listed in (fusion.roots, fusion.keep_whole)]
-    return hashlib.sha256(repr((fusion.names, ops, [*_parts(fusion.match, set())])).encode()).hexdigest()
+    return hashlib.sha256(repr((fusion.names, ops, [*_parts(fusion.match, [])])).encode()).hexdigest()
 
 
-def _parts(given: Any, seen: set[int]) -> Iterator[Any]:
+def _parts(given: Any, seen: list[int]) -> Iterator[Any]:
     """Yield what a value depends on. For a function, that is its code and all that its code names."""
     if isinstance(given, CONSTANTS):
         yield repr(given)
     elif id(given) in seen:
-        return
+        yield "function", seen.index(id(given))
     elif isinstance(given, list | tuple | dict):
-        yield len(given)
+        yield type(given).__name__, len(given)
         for item in given.items() if isinstance(given, dict) else given:
             yield from _parts(item, seen)
     elif isinstance(given, set | frozenset):
-        yield sorted(repr([*_parts(item, set(seen))]) for item in given)
+        yield sorted(repr([*_parts(item, list(seen))]) for item in given)
     elif isinstance(given, functools.partial):
         yield from _parts((given.func, given.args, given.keywords), seen)
     elif _is_library(given):
         yield _name_of(given)
     elif inspect.isfunction(given):
-        seen.add(id(given))
+        seen.append(id(given))
         names = _names_in(given.__code__)
         yield from _code(given.__code__)
         cells = [cell.cell_contents for cell in given.__closure__ or ()]
@@ -79,7 +79,10 @@ def _parts(given: Any, seen: set[int]) -> Iterator[Any]:
 def _code(code: Any) -> Iterator[Any]:
     yield code.co_code, code.co_names, code.co_varnames
     for constant in code.co_consts:
-        yield from _code(constant) if inspect.iscode(constant) else _parts(constant or repr(constant), set())
+        if inspect.iscode(constant):
+            yield from _code(constant)
+        else:
+            yield sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)
 
 
 def _names_in(code: Any) -> list[str]:
@@ -94,7 +97,7 @@ def _is_library(given: Any) -> bool:
     top = getattr(module, "__name__", "").partition(".")[0]
     if not named or inspect.ismethod(given):
         return top in COVERED and type(given).__name__ in BY_REPR
-    return top in COVERED or top in sys.stdlib_module_names or given is Ellipsis
+    return top in COVERED or top in sys.stdlib_module_names
 
 
 def _name_of(given: Any) -> str:

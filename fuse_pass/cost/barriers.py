@@ -1,21 +1,25 @@
 """A kernel that Inductor cannot see into is split from its neighbours. This module counts what that costs."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from torch.fx import Node
 
+from fuse_kernels.sizes import has_strides
 from fuse_patterns.fx.nodes import (
     ancestors,
     aten,
+    fake,
     has_bias,
     is_fusible,
     is_generated,
+    is_noop,
     is_tensor,
     is_view,
     memory_of,
     numel,
     readers,
+    users,
 )
 from fuse_patterns.region.index_maps import is_move
 
@@ -33,13 +37,15 @@ class Kernel:
     elements: int  # Its largest result has this many elements,
     itemsize: int  # and each counts as this many bytes.
     preparing: Collection[Node] = ()  # It repeats these steps towards its operands.
+    transposed: Collection[Node] = ()  # It reads these inputs from copies in another memory order.
     is_cheap: Callable[[Node], bool] = lambda _: True  # Inductor could compute that end again for less than a barrier.
 
     def barriers(self) -> tuple[Cost, Cost]:
         """Return the cost in front of the kernel, and that behind it."""
         computed = [node for node in set(map(memory_of, self.inputs)) if is_generated(node) or has_bias(node)]
         split_off = [node for node in computed if self.nodes.issuperset(self._consumers(node))]
-        feeding = [end for end in self.ends if all(map(is_generated, set(readers(end)) - self.nodes))]
+        split_off += [node for node in self.transposed if node not in split_off]
+        feeding = [end for end in self.ends if all(map(is_generated, set(_readers_and_copies(end)) - self.nodes))]
         read_again = [end for end in self.ends if end not in feeding and self._is_read_at_once(end)]
         if len(feeding) < len(self.results):  # A kernel runs anyway, and a later one would compute these again.
             feeding = [end for end in feeding if self.is_cheap(end) or not self._is_read_later(end)]
@@ -71,6 +77,14 @@ class Kernel:
         first = min(self.results)
         awaited = ancestors(nodes, lambda given: given > first and is_tensor(given))
         return not all(is_generated(given) or is_view(given) or given in self.nodes for given in awaited)
+
+
+def _readers_and_copies(node: Node) -> Iterator[Node]:
+    """Yield its readers. A copy into another memory order takes a kernel, and so counts as one."""
+    for user in users(node):
+        reorders = user.target is aten.clone.default and not has_strides(fake(user), fake(node).stride())
+        looked_through = is_view(user) or (is_noop(user) and not (reorders and "memory_format" in user.kwargs))
+        yield from _readers_and_copies(user) if looked_through else [user]
 
 
 def destinations(nodes: Iterable[Node], depth: int = 4) -> set[Node]:

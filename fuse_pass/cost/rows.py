@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from torch.fx import Node
 
 from fuse_kernels.codegen.tiling import WIDEST_RESIDENT, resident, row_width, stored_lanes
-from fuse_kernels.ir.nodes import LoopNest, walk
+from fuse_kernels.ir.nodes import LoopNest, lanes_of, walk
 from fuse_kernels.ops.rowwise import Rows
 from fuse_kernels.sizes import hint
 from fuse_pass.passes.channels_last import Layout
 from fuse_patterns.fx.nodes import dependents, fake, is_fusible, is_view, numel
 from fuse_patterns.matchers.rope import rotation_at
 from fuse_patterns.matchers.written_norms import row_norm
-from fuse_patterns.region.loop_nests import elements
+from fuse_patterns.region.loop_nests import elements, stride
 from fuse_patterns.region.region import Region
 
 from .barriers import Kernel, destinations
@@ -32,12 +32,21 @@ def estimate(region: Region, op: Rows, layout: Layout) -> Estimate:
     drawback = drawback or too_slow(_slownesses_of_rotation(region) if rotations else (), floor)
     if floor > LAUNCH and all(_is_narrow(nest, bool(rotations)) for nest in region.nests):
         drawback = "its rows are so narrow that Inductor's kernel is as fast"
-    if not region.along_memory:
+    if not region.along_memory or any(map(_interleaves_rows, region.nests)):
         drawback = "its rows do not lie along memory"
     if any(fake(end).ndim > 3 and layout.feeds_convolution(end) and fake(end).stride(1) != 1 for end in region.ends):
         drawback = "its result would have to be transposed for a channels-last convolution"
+    transposed = [node for node in region.inputs if node in region.orders]
     kernel = Kernel(
-        region.nodes, region.inputs, region.ends, region.results, count, itemsize, region.preparing, is_cheap
+        region.nodes,
+        region.inputs,
+        region.ends,
+        region.results,
+        count,
+        itemsize,
+        region.preparing,
+        transposed,
+        is_cheap,
     )
     passes, launches = _saving(region, rotations)
     saving = Cost(passes * count * itemsize, launches=launches)
@@ -80,6 +89,13 @@ def _slownesses_of_rotation(region: Region) -> Iterator[Slowness]:
         runs = [hint(lane.extent) for lane in stored_lanes(nest)]
         if any(run % 2 and run < 8 for run in runs) and max(runs) > 8:
             yield Slowness(2.5, "it turns a few channels of a head, which are not whole vectors")
+
+
+def _interleaves_rows(nest: LoopNest) -> bool:
+    """Return whether neighbours in the memory of its largest input belong to different rows of a reduction."""
+    main = max(filter(lanes_of, nest.loads), key=elements, default=None) if nest.reductions else None
+    spread = main is not None and all(stride(main, lane) > 1 for lane in lanes_of(main))
+    return spread and any(stride(main, row) == 1 and hint(row.extent) > 1 for row in nest.rows)  # type: ignore[arg-type]
 
 
 def _is_narrow(nest: LoopNest, rotates: bool) -> bool:

@@ -22,16 +22,16 @@ Guesses = Iterator[tuple[Any, ...]]
 
 
 def recompose(graph: Graph, ops: Collection[Any]) -> None:
-    wanted = set(filter(decompositions.has_decomposition, GUESSES.keys() & ops))
-    calls: dict[Hashable, list[Node]] = {}
+    wanted = {str(op): op for op in GUESSES.keys() & ops if decompositions.has_decomposition(op)}
+    calls: dict[tuple[Any, Hashable], list[Node]] = {}
     for node in graph.nodes:
-        op = node.meta.get("original_aten")
-        if op in wanted and node.target is not op and tensor_meta.tensors_in(fake(node)):
+        op = wanted.get(str(node.meta.get("original_aten")))  # The node holds an unequal copy of the op.
+        if op and node.target is not op and tensor_meta.tensors_in(fake(node)):
             origins = tuple(getattr(each, "name", None) for each in node.meta.get("from_node", ()))
             calls.setdefault((op, origins), []).append(node)
     builder = GraphBuilder(graph) if calls else None
-    for nodes in calls.values():
-        _recompose_call(builder, nodes[0].meta["original_aten"], nodes)  # type: ignore[arg-type]
+    for (op, _), nodes in calls.items():
+        _recompose_call(builder, op, nodes)  # type: ignore[arg-type]
 
 
 def _recompose_call(builder: GraphBuilder, op: Any, nodes: Sequence[Node]) -> None:

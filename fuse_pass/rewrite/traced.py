@@ -93,7 +93,7 @@ class Match(Site):
         )
 
     def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
-        return list(zip(self.outputs, builder.inline(max(self.outputs).next, *self.traced), strict=True))
+        return list(zip(self.outputs, builder.inline(max(self.outputs), *self.traced), strict=True))
 
 
 def _unused_without(outputs: Sequence[Node], inputs: set[Node]) -> set[Node]:

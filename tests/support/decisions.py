@@ -16,7 +16,7 @@ from . import offline
 from .graphs import rewriting
 
 GROUPS = {
-    "models": {name: build for name, build in MODELS.items() if name != "wan_vae_decode"},  # whose graphs break
+    "models": {name: build for name, build in MODELS.items() if name != "wan_vae_decode"},  # Its graphs break.
     "subgraphs": SUBGRAPHS,
     "shapes": SHAPES | ROW_SHAPES,
     "sweep": CASES,

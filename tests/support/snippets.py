@@ -34,7 +34,7 @@ def snippets(page):
 
 def run(chosen, device="cpu", **given):
     """The names that the snippets leave. Only the models that they mention are built."""
-    names = {"torch": torch, "fuse_pass": fuse_pass, "device": device}
+    names = {"__name__": "__main__", "torch": torch, "fuse_pass": fuse_pass, "device": device}
     mentioned = {node.id for snippet in chosen for node in ast.walk(snippet.tree) if isinstance(node, ast.Name)}
     for supplied, build in PRELUDE.items():
         if mentioned.intersection(supplied.split()):

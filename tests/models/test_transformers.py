@@ -1,21 +1,16 @@
 """Unchanged DiTs and language models at tiny sizes."""
 
-import contextlib
-
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 import fuse_pass
 from benchmarks.models import MODELS
 from benchmarks.targets import SITES
 from fuse_pass.options import FAMILIES
-from tests.support.dits import DITS
 from tests.support.graphs import rewriting
-from tests.support.llms import LLMS
+from tests.support.survey import SURVEY, call, inference
 
 EXPECTED = {name: sites for name, sites in SITES.items() if "norm_act" not in sites and sites.keys() <= set(FAMILIES)}
-SURVEY = DITS | LLMS
 QUICK = {"Olmo2", "CogView4Transformer2DModel", "Persimmon", "Gemma2"}
 # Sites of qk_norm_rope where there are not just two, q and k, by the start of the model's name
 ROTATED = {
@@ -32,18 +27,6 @@ ROTATED = {
     12: "LTX2Video",
     16: "Kandinsky6Transformer",
 }
-
-
-@contextlib.contextmanager
-def inference(work, device):
-    with torch.no_grad(), torch.autocast(device, work.autocast, enabled=bool(work.autocast)):
-        yield
-
-
-def call(work, fn, device="cpu"):
-    torch.manual_seed(1)
-    with inference(work, device):
-        return [leaf for leaf in tree_leaves(fn(*work.args, **work.kwargs)) if torch.is_tensor(leaf)]
 
 
 @pytest.mark.parametrize("name", EXPECTED)

@@ -3,31 +3,11 @@
 import pytest
 import torch
 
-from benchmarks.models import randn
 from fuse_kernels import fused_k_indexer_norm_rope, fused_k_indexer_norm_rope_store
+from tests.support.direct import PAGES, arguments, for_keys
 from tests.support.rotary import BF16, F16, F32
 from tests.support.rows import assert_same
-from tests.support.serving import FP8, U8, neighbours, noise
-
-PAGES = 5
-
-
-def arguments(slots, page_size=8, width=128, turned=64, dtype=BF16):
-    return {
-        "k_input": randn(len(slots), width + 64, dtype=dtype)[:, 8 : 8 + width],
-        "cache": noise(PAGES, 2, (width + 4) * page_size)[:, 1],
-        "out_cache_loc": torch.tensor(slots, dtype=torch.int64).repeat_interleave(2)[::2],
-        "weight": randn(width, dtype=F32),
-        "bias": randn(width, dtype=F32),
-        "eps": 0.01,
-        "cos_sin_cache": torch.randn(11, turned),
-        "positions": torch.randint(11, (len(slots),), dtype=torch.int32),
-        "page_size": page_size,
-    }
-
-
-def for_keys(given):
-    return {name: item for name, item in given.items() if name not in ("cache", "out_cache_loc", "page_size")}
+from tests.support.serving import FP8, U8, neighbours
 
 
 def keys(k_input, weight, bias, eps, cos_sin_cache, positions):

@@ -18,8 +18,7 @@ from fuse_kernels import (
     zero_centered_rms_norm,
 )
 from fuse_kernels.overlap import share_memory
-from tests.test_direct_indexer import arguments, for_keys
-from tests.test_direct_rows import q_and_k, rope_arguments
+from tests.support.direct import arguments, for_keys, q_and_k, rope_arguments
 
 
 def rope(**changed):

@@ -11,8 +11,8 @@ from fuse_pass.rewrite import paired_tables
 from tests.support import memory, offline
 from tests.support.calls import LAST4, group_norm, l2
 from tests.support.calls import image as tensor
+from tests.support.decisions import on_fake_gpu
 from tests.support.graphs import rewritten
-from tests.test_benchmark_models import on_fake_gpu
 
 
 def peak(name, backend):

@@ -14,6 +14,7 @@ from fuse_kernels import (
     try_scaled_residual_exact,
 )
 from fuse_kernels.eager import h3
+from tests.support.direct import residual_arguments, rotation_arguments
 from tests.support.exact import assert_same_bits
 from tests.support.rows import assert_same
 
@@ -24,16 +25,6 @@ def inference(calls, kernel_device, monkeypatch):
         monkeypatch.setattr(hardware, "inexact", lambda _: None)
     with torch.no_grad():
         yield kernel_device
-
-
-def rotation_arguments(batch=2, tokens=5, heads=3):
-    q, k, _ = torch.randn(batch, tokens, 3, heads, 64).half().unbind(2)
-    angles = torch.randn(batch, tokens, 1, 48)
-    return {"q": q, "k": k.contiguous(), "rotary_pos_emb": (angles.cos().half(), angles.sin().half()), "eps": 1e-5}
-
-
-def residual_arguments(*rows):
-    return {"residual": torch.randn(*rows, 2048), "branch": torch.randn(*rows, 2048).half(), "scale": torch.randn(2048)}
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 5, 3), (1, 9, 32)])

@@ -8,18 +8,9 @@ import fuse_kernels
 from benchmarks.models import randn
 from benchmarks.subgraphs import rms
 from fuse_kernels import SwiGLU7, fused_inplace_qknorm_rope, gated_rms_norm, residual_gate_add, zero_centered_rms_norm
+from tests.support.direct import q_and_k, rope_arguments
 from tests.support.rotary import BF16, F16, F32
 from tests.support.rows import assert_same
-
-
-def rope_arguments(width=32, turned=32, dtype=BF16, positions=torch.int64, tokens=5):
-    packed = randn(tokens, 7 * width, dtype=dtype)
-    others = (randn(width, dtype=dtype), randn(width, dtype=dtype), torch.randn(11, turned))
-    return packed, *others, torch.randint(11, (tokens,), dtype=positions)
-
-
-def q_and_k(packed):
-    return packed.view(len(packed), 7, packed.shape[1] // 7).split([3, 2, 2], 1)[:2]
 
 
 def norm_rope(x, w, table, positions, halves, eps=1e-6):

@@ -10,18 +10,16 @@ import torch
 import triton
 
 import fuse_kernels
-from fuse_kernels.ops import image
 from benchmarks.models import randn
 from benchmarks.subgraphs import SUBGRAPHS
 from fuse_kernels import hardware
 from fuse_kernels.op import Op
+from fuse_kernels.ops import image as image_ops
 from fuse_kernels.plan import map_tensors
 from fuse_pass.options import FAMILIES
 from tests.support import offline
 from tests.support.calls import CALLS, LAST4, group_norm, image, l2
-from tests.test_direct_h3 import residual_arguments, rotation_arguments
-from tests.test_direct_indexer import arguments, for_keys
-from tests.test_direct_rows import q_and_k, rope_arguments
+from tests.support.direct import arguments, for_keys, q_and_k, residual_arguments, rope_arguments, rotation_arguments
 
 CARDS = [10 * card.capability[0] + card.capability[1] for card in hardware.CARDS]
 IMAGE_OPS = {
@@ -113,7 +111,7 @@ def test_it_builds_for_every_card(pretending, build, name):
 
 def image_kernels():
     """Those in the source that no other calls, and those that IMAGE_OPS launch."""
-    names = [each.name for each in pkgutil.iter_modules(image.__path__, f"{image.__name__}.")]
+    names = [each.name for each in pkgutil.iter_modules(image_ops.__path__, f"{image_ops.__name__}.")]
     members = [member for name in names for member in vars(importlib.import_module(name)).values()]
     functions = [member.fn for member in members if isinstance(member, triton.JITFunction)]
     called = {name for function in functions for name in function.__code__.co_names}

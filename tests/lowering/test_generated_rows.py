@@ -14,8 +14,8 @@ from fuse_pass import FusedBackend
 from tests.support import emulation, offline
 from tests.support.calls import add_layer_norm, head_rotation
 from tests.support.checking import Trap, check
+from tests.support.decoding import decode, into_a_layer, norm
 from tests.support.rotary import NORMS, ROTATIONS
-from tests.test_qk_neighbours import decode, into_a_layer, norm
 
 AT_THE_FLOOR = [name for name in SUBGRAPHS if name.startswith(("qk_", "gate", "scaled", "zero", "swiglu", "index"))]
 CARDS = [80, 89, 90, 100, 103, 120]

@@ -183,9 +183,7 @@ def test_verify_finds_a_fault_that_is_put_back(build, kind, kernels, pretending,
         monkeypatch.setattr(emulation.races, "watching", lambda *_, **__: contextlib.nullcontext())
         unchecked = emulation.backend_running(pretending(faulty_code, build, kind))()
         compilations = iter([lambda module: module.forward, lambda _: unchecked])
-        monkeypatch.setattr(
-            "fuse_pass.backend.Inductor.with_table", lambda _, module, *__: next(compilations)(module)
-        )
+        monkeypatch.setattr("fuse_pass.backend.Inductor.with_table", lambda _, module, *__: next(compilations)(module))
     compiled = torch.compile(fn, backend=FusedBackend(force=True, verify=True))
     with with_faults(), pytest.raises(VerificationError, match=r"in the whole graph, the input \w+ differs"):
         for _ in range(20 if kernels == "cuda" else 1):  # a race may go right

@@ -50,7 +50,9 @@ def test_group_norm_split_over_programs(name, tiling, kernel_device, monkeypatch
     op, tiling = GROUP_NORMS[name](), SPLIT_TILINGS[tiling]
     if op.x.shape[1] > 100:
         tiling = dataclasses.replace(tiling, step=8 * tiling.step, channels=8 * tiling.channels)
-    monkeypatch.setattr(importlib.import_module("fuse_kernels.ops.image.group_norm"), "choose_tiling", lambda *_: tiling)
+    monkeypatch.setattr(
+        importlib.import_module("fuse_kernels.ops.image.group_norm"), "choose_tiling", lambda *_: tiling
+    )
     check(op)
 
 

@@ -27,8 +27,8 @@ from tests.support.exact import CASES, assert_same_bits
 from tests.support.fuzzing import generate
 from tests.support.graphs import rewritten
 from tests.support.rows import fused
+from tests.support.survey import SURVEY, call
 from tests.support.traps import TRAPS, needs_gpu
-from tests.test_transformers import SURVEY, call
 
 EXACT, FORCED = FusedBackend(exact=True), FusedBackend(exact=True, force=True)
 OPTIONS = Options(exact=True, force=True)

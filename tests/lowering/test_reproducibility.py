@@ -10,8 +10,8 @@ from benchmarks.subgraphs import half_split, rms
 from fuse_kernels import fused_k_indexer_norm_rope_store
 from fuse_pass import FusedBackend
 from tests.support.checking import Trap, check
+from tests.support.direct import arguments
 from tests.support.graphs import rewritten
-from tests.test_direct_indexer import arguments
 
 HAS_BATCH_INVARIANT = hasattr(torch._inductor.config, "batch_invariant")
 

@@ -6,15 +6,12 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 from benchmarks.models import randn
-from benchmarks.subgraphs import half_split, rms
+from benchmarks.subgraphs import half_split
 from fuse_pass.options import Options
+from tests.support.decoding import decode, into_a_layer, norm
 from tests.support.graphs import rewritten
 from tests.support.rotary import neighbours
 from tests.support.rows import fused
-
-
-def norm(x, w):
-    return w * rms(x).to(x.dtype)
 
 
 def tables(*shape):
@@ -112,14 +109,6 @@ def test_tables_gathered_by_position(dtype, kernels):
     assert result.work == ["qk_norm_rope"]
 
 
-def decode(q, k, v, w, cos, sin, keys, values, length):
-    q, k = (half_split(norm(x, w).transpose(1, 2), cos, sin) for x in (q, k))
-    at = torch.arange(k.shape[2], device=k.device) + length
-    keys.index_copy_(2, at, k)
-    values.index_copy_(2, at, v.transpose(1, 2))
-    return q
-
-
 def test_q_k_and_v_with_a_static_cache_are_one_op(kernels):
     args = (*(randn(2, 3, heads, 16) for heads in (4, 2, 2)), randn(16), *tables(3))
     result = fused(decode, *args, randn(2, 2, 9, 16), randn(2, 2, 9, 16), torch.tensor(5), kernels=kernels)
@@ -154,10 +143,6 @@ return t1.1""",
 
 def into_a_slice(cache, k, at):
     cache[1, :, 2:5] = k
-
-
-def into_a_layer(cache, k, at):
-    cache[1][:, at] = k
 
 
 def through_a_view(cache, k, at):
