@@ -73,7 +73,7 @@ class StandalonePass(FusePass):
                 _prepare_inductor()
                 hooks.remember_caller()
                 recompose(graph, self.options.kept_whole)
-                report = driver.run(graph, self.options, training, recording(), settings.why_not_in_process())
+                report = driver.run(graph, self.options, training, recording(), settings.why_not_without_backend())
                 decompositions.decompose(graph, self.options.kept_whole)
                 return report
         except Exception as error:

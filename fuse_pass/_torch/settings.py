@@ -15,6 +15,7 @@ from . import imports
 
 with imports.optional():
     from torch._inductor.graph import GraphLowering
+    from torch._inductor.virtualized import V
 
 
 JOINT_HOOK, POST_GRAD_HOOK = "joint_custom_pre_pass", "post_grad_custom_post_pass"
@@ -81,8 +82,10 @@ def inductor_prefers_channels_last(graph: Graph) -> bool:
     return GraphLowering.decide_layout_opt(graph.owning_module, is_inference=True)
 
 
-def why_not_in_process() -> str | None:
+def why_not_without_backend() -> str | None:
     """Only this process has our lowerings. The backend keeps Inductor's work here, which the pass alone cannot."""
+    if V.aot_compilation is True:
+        return "AOTInductor is not supported"
     modes = sys.modules[compile_fx.__module__]
     if modes.fx_compile_mode is not modes.FxCompileMode.NORMAL:
         return "TORCHINDUCTOR_FX_COMPILE_MODE sends the graph elsewhere, so it needs backend='fuse_pass'"

@@ -58,6 +58,12 @@ def through_a_pickle(settings, args):
     return through_torch_compile(pickle.loads(pickle.dumps(settings)), args)
 
 
+def through_the_backend_in_an_engine(_, args):
+    return torch.compile(
+        model, backend=lambda *given: fuse_pass.fused_backend(*given, options={"fuse_pass.force": True})
+    )(*args)
+
+
 def through_the_backend_too(settings, args):
     with torch._inductor.config.patch(settings):
         return torch.compile(model, backend=fuse_pass.FusedBackend(force=True))(*args)
@@ -71,6 +77,7 @@ def through_the_backend_too(settings, args):
         through_standalone_compile,
         through_the_global_config,
         through_a_pickle,
+        through_the_backend_in_an_engine,
         through_the_backend_too,
     ],
 )
@@ -170,6 +177,15 @@ def test_a_graph_with_gradients_is_left():
     with fuse_pass.record() as report:
         check(Trap(model, calls, grad=True), "inductor", inductor_config())
     assert not report.fused and all("gradients are wanted" in site.reason for site in report.sites)
+
+
+def test_under_aot_inductor_nothing_is_fused_and_the_report_says_why():
+    program = torch.export.export(torch.nn.Sequential(torch.nn.GroupNorm(4, 16), torch.nn.SiLU()), arguments()[:1])
+    with torch.no_grad(), fuse_pass.record() as report, pytest.raises(Stop):
+        torch._inductor.aoti_compile_and_package(
+            program, inductor_configs=inductor_config({HOOK: Stopping()}, force=True)
+        )
+    assert [site.reason for site in report.sites] == ["AOTInductor is not supported"]
 
 
 def conv(x):

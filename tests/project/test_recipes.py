@@ -1,5 +1,7 @@
 """The snippets of docs/recipes.md, with every site rewritten, against the same snippets in eager."""
 
+import functools
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -57,7 +59,8 @@ def test_generate_compiles_one_decoding_step(device, monkeypatch):
     assert (report.found["qk_norm_rope"], graphs) == (2, 1)
 
 
-def test_an_engines_pass_runs_after_ours_and_under_its_own_settings(device):
+def test_an_engines_pass_runs_after_ours_and_under_its_own_settings(device, monkeypatch):
+    monkeypatch.setattr(fuse_pass, "inductor_config", functools.partial(fuse_pass.inductor_config, force=True))
     seen = []
 
     def engine_pass(graph):
