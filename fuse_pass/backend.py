@@ -69,7 +69,7 @@ class FusedBackend:
         return ours, inductor.patched(eager_ops.SETTINGS if ours.exact else {})
 
     def inductor_settings(self, **given: Any) -> dict[str, Any]:
-        """The answer of a compiled function's `get_compiler_config`."""
+        """Return the answer of a compiled function's `get_compiler_config`."""
         return self._configured(**given)[1].get_compiler_config()
 
     def reset(self) -> None:

@@ -23,7 +23,7 @@ def must_raise(error: Exception, options: Options) -> bool:
 
 
 def reason(error: BaseException) -> str:
-    """For the report, with the place of the first cause."""
+    """Return the report's words on a fault, with the place of its first cause."""
     error = getattr(error, "inner_exception", error)
     frames = traceback.extract_tb(error.__traceback__)
     place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
@@ -39,7 +39,7 @@ def whole_graph(error: Exception, rival: str) -> Report:
 
 
 def warn(report: Report, rival: str = "Inductor") -> None:
-    """Once, however many layers met the fault."""
+    """Warn once, however many layers met the fault."""
     for error in report._faults[:1]:
         warning = FusePassWarning(
             f"Some work was left to {rival} after {reason(error)}. The results are not affected. "

@@ -32,7 +32,7 @@ class Options:
 
     @property
     def rival(self) -> str:
-        """What runs the work that we leave."""
+        """Return what runs the work that we leave."""
         return "eager's operators" if self.exact else "Inductor"
 
     def updated(self, **changes: Any) -> "Options":
@@ -67,7 +67,7 @@ NAMES = [PREFIX + field.name for field in dataclasses.fields(Options)]
 
 
 def split(defaults: Options, given: Mapping[str, Any], **others: Any) -> tuple[Options, inductor_compile.Inductor]:
-    """Our part of `torch.compile`'s `options`, and Inductor with the rest and with its `others` arguments."""
+    """Return our part of `torch.compile`'s `options`, and Inductor with the rest and with its `others` arguments."""
     theirs = {name: value for name, value in given.items() if name not in NAMES}
     try:
         inductor = inductor_compile.Inductor(options=theirs, **others)

@@ -26,7 +26,10 @@ _TRACING_WHOLE = contextvars.ContextVar("fuse_pass_tracing_whole", default=False
 
 
 def _group_norm_in_its_format(x: torch.Tensor, *args: Any) -> Any:
-    """The whole op, with its input's memory format as in eager. Under torch 2.14 its fake result is contiguous."""
+    """Return the whole op, with its input's memory format as in eager.
+
+    Under torch 2.14 its fake result is contiguous.
+    """
     if _TRACING_WHOLE.get():
         return NotImplemented
     token = _TRACING_WHOLE.set(True)

@@ -23,7 +23,7 @@ with imports.optional():
 
 
 def is_control_flow(error: Exception) -> bool:
-    """Whether Dynamo raised it to start again or to give up, and must see it."""
+    """Return whether Dynamo raised it to start again or to give up, and must see it."""
     return isinstance(error, RestartAnalysis | SkipFrame)
 
 
@@ -72,18 +72,23 @@ def _alive(tracker: Any) -> list[Any]:
 
 
 def run_frame_in_python(reason: str) -> NoReturn:
-    """From a backend: the function itself, and not Dynamo's graph of it. The functions that it calls are compiled."""
+    """A backend calls this to run the function itself, and not Dynamo's graph of it.
+
+    The functions that it calls are compiled.
+    """
     raise SkipFrame(reason)
 
 
 def must_compile_frame() -> bool:
-    """From a backend. With `fullgraph`, newer releases raise after a call in which they compiled nothing."""
+    """Return whether Dynamo raises after a call in which it compiled nothing, as newer releases do under
+    `fullgraph`.
+    """
     tracer = current_tracer()
     return bool(tracer and tracer.one_graph and hasattr(eval_frame, "set_fullgraph_compiled_frame_count"))
 
 
 def break_after(module: GraphModule) -> list[tuple[str, str]]:
-    """The line and the cause of the graph break that ended Dynamo's graph, if one did."""
+    """Return the line and the cause of the graph break that ended Dynamo's graph, if one did."""
     return _break_at(getattr(module, "compile_subgraph_reason", None))
 
 
@@ -99,7 +104,7 @@ def _cause(reason: str) -> str:
 
 
 def current_tracer() -> Any:
-    """From a backend: the one that made the graph, if Dynamo is the caller."""
+    """Return the tracer that made the backend's graph, if Dynamo is the caller."""
     return None if imports.missing else getattr(symbolic_convert.tls, "current_tx", None)
 
 
@@ -116,12 +121,12 @@ class CompilationLog:
         return {} if imports.missing else {id(end): end for end in graph_break_reasons}
 
     def new_breaks(self) -> list[tuple[str, str]]:
-        """The line and the cause of each graph break since the last call, once for each function that met it."""
+        """Return the line and the cause of each graph break since the last call, once for each function that met it."""
         old, self.breaks = self.breaks, self._breaks()
         return [found for key, end in self.breaks.items() if key not in old for found in _break_at(end)]
 
     def new_failures(self) -> list[tuple[str, str]]:
-        """The line and the cause for each function that Dynamo has given up since the last call."""
+        """Return the line and the cause for each function that Dynamo has given up since the last call."""
         old, self.seen = self.seen, self._entries()
         frames = {str(entry.compile_id).partition("/")[0]: entry for entry in self.seen.values() if entry.co_filename}
         found = []

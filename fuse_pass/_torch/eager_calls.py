@@ -51,7 +51,9 @@ def call_as_in_eager(node: Node, wrapper: str | None = None) -> None:
 
 
 def is_called_by_inductor(overload: Any) -> bool:
-    """Whether stock Inductor calls the operator too, so that the strides of its fake results are to be trusted."""
+    """Return whether stock Inductor calls the operator too, so that the strides of its fake results are
+    to be trusted.
+    """
     return overload in lowering.fallbacks or overload.overloadpacket in (
         aten.convolution,
         aten.mm,

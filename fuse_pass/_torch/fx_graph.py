@@ -22,7 +22,7 @@ with imports.optional():
 
 
 def backward_nodes(graph: Graph) -> set[Node]:
-    """Those of a joint graph that the partitioner must be able to keep out of the forward pass."""
+    """Return the nodes of a joint graph that the partitioner must be able to keep out of the forward pass."""
     found: set[Node] = set()
     for node in graph.nodes:
         tangent = node.op == "placeholder" and "tangents" in node.name
@@ -40,18 +40,18 @@ def faking(values: Any) -> Iterator[None]:
 
 
 def mutated(name: str, targets: Sequence[Node]) -> dict[str, Any]:
-    """How `functionalised` is told of an argument that is a list of whole tensors to write to."""
+    """Return the keywords that tell `functionalised` of an argument that lists whole tensors to write to."""
     places = {f"_{name}_{place}_base_index": place for place in range(len(targets))}
     return {f"_{name}_length": len(targets), **places, "_all_bases": list(targets)}
 
 
 def mutated_by(node: Node) -> list[Node]:
-    """The tensors that a call of `functionalised` writes to."""
+    """Return the tensors that a call of `functionalised` writes to."""
     return list(node.kwargs["_all_bases"])  # type: ignore[arg-type]
 
 
 def written_base(part: Node) -> Node | None:
-    """If this part of a call of `functionalised` is the new state of a tensor, that tensor."""
+    """Return the tensor of which this part of a call of `functionalised` is the new state, if it is one."""
     call: Any = part.args[0]
     if call.target is not functionalised:
         return None

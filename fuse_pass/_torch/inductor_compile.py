@@ -77,7 +77,7 @@ class Inductor(torch._TorchCompileInductorWrapper):
             aot_autograd(fw_compiler=compiler, partition_fn=compiler, **options)(module, inputs)
 
     def refusal(self, module: GraphModule, inputs: Sequence[Any]) -> Exception | None:
-        """The error with which torch fails to trace the graph, with nothing of ours in the way."""
+        """Return the error with which torch fails to trace the graph, with nothing of ours in the way."""
         try:
             return None if imports.missing else self.trace_only(module, inputs, None, lambda _: None)  # type: ignore[func-returns-value]
         except Exception as error:
@@ -85,7 +85,7 @@ class Inductor(torch._TorchCompileInductorWrapper):
 
 
 def _compile_traced(*args: Any, **kwargs: Any) -> Any:
-    """Inductor's work on one ATen graph. It stays in this process, which alone has our hooks and lowerings."""
+    """Compile one ATen graph in this process, which alone has our hooks and lowerings."""
     modes: Any = {"fx_compile_mode": FxCompileMode.NORMAL, "fx_compile_async": False, "fx_compile_progressive": False}
     with convert_frame.compile_lock, mock.patch.multiple(compile_fx.__module__, **modes):
         return compile_fx_inner(*args, **kwargs)

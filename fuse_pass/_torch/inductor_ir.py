@@ -41,7 +41,7 @@ def is_buffer(argument: Any) -> bool:
 
 
 def with_order(buffer: Any, order: Sequence[int]) -> Any:
-    """The buffer, dense in that order: as it is, computed straight into that layout, or copied."""
+    """Return the buffer, dense in that order: as it is, computed straight into that layout, or copied."""
     strides = ir.FlexibleLayout.fill_ordered(buffer.get_size(), list(reversed(order)))
     return _boxed(ir.ExternKernel.require_exact_strides(buffer, strides))
 
@@ -51,7 +51,10 @@ def _boxed(node: Any) -> Any:
 
 
 def settled(buffer: Any, order: Sequence[int]) -> Any:
-    """The buffer with final strides. If Inductor is still free to choose them and `order` fits, it takes that order."""
+    """Return the buffer with final strides.
+
+    If Inductor is still free to choose them and `order` fits, it takes that order.
+    """
     fits = 0 < len(order) == len(buffer.get_size())
     base = buffer.data.unwrap_view() if isinstance(buffer.data, ir.BaseView) else buffer.data
     to_be_computed = base is not buffer.data and not ir.is_storage_and_layout(base)
@@ -65,12 +68,12 @@ def settled(buffer: Any, order: Sequence[int]) -> Any:
 
 
 def size_of(expression: Any) -> Any:
-    """A size that Inductor holds as an expression."""
+    """Return as an int or a SymInt a size that Inductor holds as an expression."""
     return convert_shape_to_symint([expression])[0]
 
 
 def stand_in(buffer: Any) -> torch.Tensor:
-    """A fake tensor like a settled buffer."""
+    """Return a fake tensor like a settled buffer."""
     assert not isinstance(buffer.get_layout(), ir.FlexibleLayout), "a plan is only right for the strides that it saw"
     shape, strides = (convert_shape_to_symint(sizes) for sizes in (buffer.get_size(), buffer.get_stride()))
     with planning():
@@ -98,7 +101,9 @@ def allocate(like: torch.Tensor) -> Any:
 
 
 def dying_arguments() -> list[Any]:
-    """The buffers of the matrix products and convolutions that the node being lowered takes once, and no other uses."""
+    """Return the buffers of the matrix products and convolutions that the node being lowered takes once, and no other
+    uses.
+    """
     node: Any = V.graph.current_node
     products = (aten.mm.default, aten.addmm.default, aten.bmm.default)
     given = [leaf for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, Node)]

@@ -35,7 +35,7 @@ def without_caches() -> Iterator[None]:
 
 
 def why_no_passes() -> str | None:
-    """Under the current config, as under `mode="lite"`."""
+    """Return which setting turns off a step that we need, as those of `mode="lite"` do."""
     skipped = [name for name in ("use_joint_graph_passes", "use_post_grad_passes") if not getattr(config, name)]
     skipped += [name for name in ("fallback_by_default", "selective_decompose") if getattr(config, name)]
     skipped += ["disabled_passes"] * any(
@@ -53,7 +53,7 @@ def why_no_sums() -> str | None:
 
 
 def why_no_sites(graph: Graph, exact: bool) -> str | None:
-    """Why no op of ours may stand in this graph, under the current config."""
+    """Return why no op of ours may stand in this graph, under the current config."""
     if name := _inlined_into(graph):
         return f"it lies inside {name}, which Inductor compiles as part of one kernel"
     return why_no_passes() or (None if exact else why_no_sums())
@@ -73,12 +73,14 @@ def optimises_layouts() -> bool:
 
 
 def moves_scalars_to_the_gpu() -> bool:
-    """Whether Inductor copies the inputs that are 0-d CPU tensors in front of a CUDA graph, if only ATen reads them."""
+    """Return whether Inductor copies the inputs that are 0-d CPU tensors in front of a CUDA graph, if only ATen reads
+    them.
+    """
     return config.triton.cudagraphs and config.graph_partition
 
 
 def inductor_prefers_channels_last(graph: Graph) -> bool:
-    """Whether stock Inductor would make this graph's 2-D convolutions channels-last."""
+    """Return whether stock Inductor would make this graph's 2-D convolutions channels-last."""
     return GraphLowering.decide_layout_opt(graph.owning_module, is_inference=True)
 
 

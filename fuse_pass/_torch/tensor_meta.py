@@ -22,27 +22,30 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 
 def modules_of(model: Any) -> list[torch.nn.Module]:
-    """Of a module or a method of one. A function has none that can be seen."""
+    """Return the modules of a model, or of a method's owner. A function has none that can be seen."""
     owner = getattr(model, "__self__", model)
     return list(owner.modules()) if isinstance(owner, torch.nn.Module) else []
 
 
 def was_written(fake: torch.Tensor) -> bool:
-    """Whether the graph that Dynamo traced with this fake input changes it in place."""
+    """Return whether the graph that Dynamo traced with this fake input changes it in place."""
     return fake.is_inference() or fake._version > 0
 
 
 def address(tensor: torch.Tensor) -> int:
-    """Of its first element. A subclass that wraps other tensors, as DTensor does, has its offset in place of one."""
+    """Return the address of its first element.
+
+    A subclass that wraps other tensors, as DTensor does, gives its offset.
+    """
     return tensor.storage_offset() * tensor.itemsize if is_traceable_wrapper_subclass(tensor) else tensor.data_ptr()
 
 
 def hints(x: torch.Tensor) -> list[list[Any]]:
-    """Of the shape and the strides, with None for one that depends on the data. Hints add no guard."""
+    """Return the hints of the shape and the strides, with None for one that depends on the data. Hints add no guard."""
     return [list(map(hint, sizes)) for sizes in (x.shape, x.stride())]
 
 
 def counts_as_channels_last(x: torch.Tensor) -> bool:
-    """For the operators that choose a memory format by their input's strides, those of axes of size 1 included."""
+    """Return whether an operator takes it for channels-last, which depends on the strides of axes of size 1 too."""
     shape, strides = hints(x)
     return None not in shape + strides and are_strides_like_channels_last_or_false(shape, strides)

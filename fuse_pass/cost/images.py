@@ -17,7 +17,7 @@ from .model import BARRIER, Cost, Estimate, pass_bytes, too_slow
 
 
 def impossible(site: ImageSite) -> str | None:
-    """What rules the site out before its op is even built."""
+    """Return what rules the site out before its op is even built."""
     tensors = [fake(node) for node in site.nodes if is_tensor(node)]
     if odd := [tensor.dtype for tensor in tensors if tensor.dtype not in FLOATS]:
         return f"the kernels take fp16, bf16 and fp32, not {odd[0]}"
@@ -58,7 +58,7 @@ def _channels_first(op: ImageOp) -> bool:
 
 
 def _barriers(site: ImageSite, op: ImageOp) -> tuple[int, int]:
-    """How many tensors would go through memory, before the op and after it, only because the op is there."""
+    """Return how many tensors would go through memory, before the op and after it, only because the op is there."""
     nodes = site.nodes
     whole = {operand.node for operand in site.operands if spans(operand.shape, op.x.shape)}
     before = sum(is_fusible(node) and all(reader in nodes for reader in readers(node)) for node in whole)
@@ -68,7 +68,7 @@ def _barriers(site: ImageSite, op: ImageOp) -> tuple[int, int]:
 
 
 def _saving(site: ImageSite, op: ImageOp) -> float:
-    """Passes' worth of time that Inductor takes beyond ours, rounded down from the `shapes` benchmark."""
+    """Return the passes' worth of time that Inductor takes beyond ours, rounded down from the `shapes` benchmark."""
     if isinstance(op, GroupNorm):
         return 1 if _channels_first(op) else 3
     if isinstance(op, ChannelNorm):

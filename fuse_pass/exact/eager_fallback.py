@@ -25,7 +25,7 @@ class EagerOnly(BaseException):
 
 
 def check_captured(module: GraphModule, inductor: inductor_compile.Inductor, training: bool) -> None:
-    """Of Dynamo's graph."""
+    """Raise EagerOnly if Dynamo's graph must not be compiled."""
     if training:
         raise EagerOnly("gradients are wanted")
     if reason := inductor.why_no_passes():
@@ -54,7 +54,7 @@ def unless_misaligned(module: GraphModule, compiled: Callable[..., Any]) -> Call
 
 
 def _retraced(module: GraphModule) -> str | None:
-    """A call in Dynamo's graph that AOTAutograd would change."""
+    """Return the name of a call in Dynamo's graph that AOTAutograd would change."""
     for node, name in calls(module):
         if name in RETRACED or name.startswith(tuple(f"upsample_{mode}" for mode in RESAMPLED)):
             return name
@@ -64,7 +64,7 @@ def _retraced(module: GraphModule) -> str | None:
 
 
 def split_by_dynamo(module: GraphModule) -> bool:
-    """Whether Dynamo may have made a product and a sum of one call, as of an `add_` with a factor of its own."""
+    """Return whether Dynamo may have made a product and a sum of one call, as of an `add_` with a factor of its own."""
     for node, name in calls(module):
         trace = node.meta.get("stack_trace") or ""
         sums = [user for user in node.users if user.target in ("add_", torch.add)]
@@ -75,7 +75,10 @@ def split_by_dynamo(module: GraphModule) -> bool:
 
 
 def check(graph: Graph) -> None:
-    """Of the traced graph. Inductor keeps neither the order of two draws nor one that nothing uses."""
+    """Raise EagerOnly if the ATen graph must not be compiled.
+
+    Inductor keeps neither the order of two draws nor an unused one.
+    """
     if any(node.target in (aten._linalg_svd.default, aten._linalg_eigh.default) for node in graph.nodes):
         raise EagerOnly("tracing can change the algorithm for singular values and eigenvalues")
     if any(_may_have_another_format(node) or _reads_both_formats(node) for node in graph.nodes):

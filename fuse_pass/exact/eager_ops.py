@@ -45,7 +45,10 @@ DECOMPOSED = {
 
 
 def skip_idle_dropouts(module: GraphModule) -> None:
-    """In Dynamo's graph. Eager returns the tensor itself, and tracing a copy, which may have other strides."""
+    """Remove them from Dynamo's graph.
+
+    Eager returns the tensor itself, and tracing a copy, which may have other strides.
+    """
     for node, _ in list(dynamo_graph.calls(module)):
         if node.target not in DROPOUTS or not node.args:
             continue
@@ -56,7 +59,7 @@ def skip_idle_dropouts(module: GraphModule) -> None:
 
 
 def keep_addresses(graph: Graph) -> None:
-    """Before Inductor's own passes, which would drop the copy that makes a tensor start at a whole vector."""
+    """Keep Inductor's passes from dropping the copy that makes a tensor start at a whole vector."""
     for node in graph.find_nodes(op="call_function", target=aten.clone.default):
         if _starts_between_vectors(source(node)):
             node.target = aten._to_copy.default
@@ -108,7 +111,7 @@ def _inductor_keeps_bits(node: Node) -> bool:
 
 
 def _wrapper(node: Node) -> str | None:
-    """For an operator whose real results may not have the strides of its fake ones."""
+    """Return the source of a wrapper for an operator whose real results may not have the strides of its fake ones."""
     given, results = (tensor_meta.tensors_in(values) for values in (list(map(fake, node.all_input_nodes)), fake(node)))
     if is_view(node) or eager_calls.is_called_by_inductor(node.target) or all(map(_is_row_major, given)):
         return None

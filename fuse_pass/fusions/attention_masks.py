@@ -58,7 +58,7 @@ class _RepeatedBias(Site):
 
 
 def _recipe(given: Any, depth: int) -> Hashable:
-    """Equal for two nodes only if they have the same values and strides."""
+    """Return a key that two nodes share only if they have the same values and strides."""
     if isinstance(given, list | tuple):
         return tuple(_recipe(item, depth) for item in given)
     if not isinstance(given, Node):

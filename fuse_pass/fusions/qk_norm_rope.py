@@ -72,7 +72,7 @@ def near_miss(node: Node) -> NearMiss | None:
 
 
 def _before_a_rotation(start: Node) -> Node | None:
-    """The first step that cannot be followed, if a rotation comes after it and no library call in between."""
+    """Return the first step that cannot be followed, if a rotation comes after it and no library call in between."""
     obstacles: dict[Node, Node | None] = {start: None}
     pending = sorted(users(start))
     while pending and len(obstacles) < NEAR_MISS_REACH:
@@ -88,7 +88,7 @@ def _before_a_rotation(start: Node) -> Node | None:
 
 
 def _reaches_attention(end: Node) -> bool:
-    """An attention op, a batched product with a head axis, or a cache."""
+    """Return whether an attention op, a batched product with a head axis, or a cache reads it."""
     names = [str(reader.target) for reader in readers(end)]
     with_heads = fake(end).ndim == 4 and any(reader.target is aten.bmm.default for reader in readers(end))
     cached = fake(end).ndim == 4 and any(map(write_at, readers(end)))
@@ -98,7 +98,9 @@ def _reaches_attention(end: Node) -> bool:
 def _widest(
     core: Node, ends: Sequence[Node], cores: Sequence[Node], rotation: Rotation | None, claimed: Collection[Node]
 ) -> Region:
-    """The site up to the farthest end that can be traced; failing that, one that starts at the rotation's input."""
+    """Return the site up to the farthest end that can be traced; failing that, one that starts at the
+    rotation's input.
+    """
     nodes = cone(ends[:1], stop=claimed)
     choices = [*_quantised(ends[-1], claimed), *([end] for end in reversed(ends))]
     region = best_of((partial(traced, choice, cores, claimed) for choice in choices), nodes)
@@ -108,7 +110,9 @@ def _widest(
 
 
 def _quantised(end: Node, claimed: Collection[Node]) -> Iterator[list[Node]]:
-    """If fp8 values are made of `end`: those, their scale, and whatever else is needed of the way there."""
+    """Yield the fp8 values that are made of `end`, if any, with their scale and whatever else is needed of the way
+    there.
+    """
     results = branches_after({end}, claimed, can_follow)
     if any(fake(result).dtype == FP8 for result in results):
         yield results
@@ -172,7 +176,9 @@ def _described(region: Region, core: Node, rotation: Rotation | None) -> Region:
 
 
 def _has_no_heads(norm: Norm, rotation: Rotation, region: Region) -> bool:
-    """Whether the axis before the lanes numbers tokens: then the tables, and not only the keys, vary along it."""
+    """Return whether the axis before the lanes numbers tokens: then the tables, and not only the keys,
+    vary along it.
+    """
     shape, turned = fake(norm.input).shape, fake(rotation.sum).shape
     rows = turned[: -2 if same(turned[-1], 2) else -1]
     if len(shape) > 3 or not region.nests or hint(math.prod(rows)) > hint(math.prod(shape[:-1])):

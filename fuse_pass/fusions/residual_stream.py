@@ -91,7 +91,7 @@ def match(node: Node, context: Context) -> Site | None:
         return region
 
     def alone() -> Region:
-        """Without the reductions and copies around it."""
+        """Grow the region without the reductions and copies around the core."""
         earlier = cone(core.nodes, stop=claimed) - core.nodes
         return around(core.nodes, _is_pointwise, {*claimed, *itertools.filterfalse(_is_pointwise, earlier)})
 
@@ -124,7 +124,10 @@ def _is_no_copy(node: Node) -> bool:
 
 
 def _shared_producers(core: Core, claimed: Collection[Node]) -> set[Node]:
-    """Work in front of the core that others need too, such as a residual sum. The op gives it as another result."""
+    """Return the work in front of the core that others need too, such as a residual sum.
+
+    The op gives it as another result.
+    """
     owned = main_part(cone(core.nodes, stop=claimed), [core.first, core.result])
     found: set[Node] = set()
     for node in {given for part in owned for given in data_inputs(part)} - owned:

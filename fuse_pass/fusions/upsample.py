@@ -28,7 +28,10 @@ OPERATIONS: dict[Any, Any] = {
 
 
 def _exact(argument: Any) -> Any:
-    """The value in exact arithmetic, as a function of INDEX and the graph's sizes. NaN where that is not known."""
+    """Return the value in exact arithmetic, as a function of INDEX and the graph's sizes.
+
+    NaN where that is not known.
+    """
     if is_number(argument):
         simple = Fraction(argument).limit_denominator(64) if abs(argument) < 2**31 else None
         return sympy.Rational(simple) if simple is not None and float(simple) == argument else sympy.nan
@@ -46,7 +49,7 @@ def _exact(argument: Any) -> Any:
 
 
 def _factor(index: Node, size: Any, new_size: Any, later_axes: int) -> int | None:
-    """f, if `index` is `arange(size * f) // f` along its own axis."""
+    """Return f if `index` is `arange(size * f) // f` along its own axis."""
     factor = hint(new_size) // max(hint(size), 1)
     if not factor or not same(new_size, size * factor) or fake(index).ndim != later_axes + 1:
         return None

@@ -18,7 +18,7 @@ from .entry_kernel import entry_for
 
 
 def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
-    """The op's results, or None to have it called whole."""
+    """Return the op's results, or None to have it called whole."""
     given: Any = kind(*args, **kwargs)  # with Inductor's buffers for tensors
     leaves = tensor_meta.tree_leaves(given.arguments())
     device = max(

@@ -42,7 +42,7 @@ def uses_tf32() -> bool:
 
 
 def library_settings() -> tuple[bool, bool]:
-    """Those that the layouts depend on."""
+    """Return the settings of cuDNN that the layouts depend on."""
     return uses_tf32(), torch.backends.cudnn.enabled
 
 

@@ -57,7 +57,7 @@ class Report:
             getattr(self, each.name).extend(getattr(other, each.name))
 
     def to_json(self) -> str:
-        """An object with `found`, `fused`, `sites`, `near_misses`, `graph_breaks` and `notes`."""
+        """Return an object with `found`, `fused`, `sites`, `near_misses`, `graph_breaks` and `notes`."""
         lists = {name: list(map(vars, getattr(self, name))) for name in ("sites", "near_misses", "graph_breaks")}
         return json.dumps({"found": self.found, "fused": self.fused, **lists, "notes": self._notes}, indent=1)
 
@@ -97,7 +97,10 @@ def joined(parts: Iterable[Report]) -> Report:
 
 
 def source_line(node: Node) -> str:
-    """The innermost line that is the model's and not torch's. A model of torch's layers alone has only their names."""
+    """Return the innermost line that is the model's and not torch's.
+
+    A model of torch's layers alone has only their names.
+    """
     frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
     outside = [frame for frame in frames if not frame[0].startswith(os.path.dirname(torch.__file__) + os.sep)]
     layers = [(f"model{name.rpartition(']')[2]}", "0") for name, _ in (node.meta.get("nn_module_stack") or {}).values()]

@@ -12,7 +12,7 @@ from fuse_patterns.fx.nodes import fake, is_generated, is_tensor, is_view, numel
 
 
 def text(nodes: Collection[Node]) -> str:
-    """One line a call, with a row program under its own. Inputs are in0, in1, ... as they are met."""
+    """Return one line a call, with a row program under its own. Inputs are in0, in1, ... as they are met."""
     names: dict[Node, str] = {}
     inputs: dict[Node, str] = {}
     lines: list[str] = []
@@ -43,7 +43,7 @@ def _type(node: Node) -> str:
 
 
 def bytes_kept_inside(nodes: Collection[Node]) -> int:
-    """The tensors that only the site needs. One operator at a time would write each and read it back."""
+    """Return the tensors that only the site needs. One operator at a time would write each and read it back."""
 
     def is_inside(node: Node) -> bool:
         return all(user in nodes and (not is_view(user) or is_inside(user)) for user in users(node))

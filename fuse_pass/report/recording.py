@@ -12,7 +12,7 @@ from .entries import GraphBreak, Report
 
 
 def break_after(module: GraphModule) -> Report:
-    """Of the graph break that ended Dynamo's graph, if one did."""
+    """Return a report of the graph break that ended Dynamo's graph, if one did."""
     return Report(graph_breaks=[GraphBreak(*found, eager=False) for found in dynamo.break_after(module)])
 
 
@@ -31,7 +31,7 @@ class Gaps:
         self.causes.update(self.log.new_breaks())
 
     def finish(self, others: Iterable[Report] = ()) -> Report:
-        """The report, with the breaks that neither it nor `others` list: those that ended no graph."""
+        """Return the report, with the breaks that neither it nor `others` list: those that ended no graph."""
         self.collect()
         known = {each.source for part in (self.report, *others) for each in part.graph_breaks}
         self.report.graph_breaks += [GraphBreak(*at, eager=False) for at in self.causes.items() if at[0] not in known]

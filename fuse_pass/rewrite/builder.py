@@ -81,7 +81,10 @@ class GraphBuilder:
         return [self.call(before, operator.getitem, node, index) for index in range(len(fake(node)))]
 
     def call_in_place(self, before: Node, op: Op) -> list[Node]:
-        """The new states of the tensors that `op` writes to. The graph stays functional; Inductor drops the copies."""
+        """Return the new states of the tensors that `op` writes to.
+
+        The graph stays functional; Inductor drops the copies.
+        """
         fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}
         (name,) = op.mutates
         targets = fields.pop(name)
@@ -89,7 +92,7 @@ class GraphBuilder:
         return [self.call(before, operator.getitem, node, 1 + index) for index in range(len(targets))]
 
     def on_device(self, before: Node, scalar: Node, device: torch.device) -> Node:
-        """For a 0-d tensor on the CPU, as a Python number becomes. A CUDA graph must not capture its value."""
+        """Move a 0-d CPU tensor, as a Python number becomes, to the device. A CUDA graph must not capture its value."""
         if settings.moves_scalars_to_the_gpu():  # Inductor joins this to its own transfer, in front of the graph
             return self.call(before, prims.device_put.default, scalar, device)
         zero = self.call(before, aten.full.default, [], 0.0, dtype=torch.float32, device=device)
@@ -135,7 +138,7 @@ class GraphBuilder:
             self.erase_unused(old)
 
     def erase_unused(self, node: Node) -> None:
-        """The node, if nothing uses it, and then whatever only it used."""
+        """Erase the node if nothing uses it, and then whatever only it used."""
         pending = [node]
         while pending:
             node = pending.pop()

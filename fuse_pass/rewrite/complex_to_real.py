@@ -24,7 +24,7 @@ class ComplexToReal:
         self.known: dict[Node, Node] = {}
 
     def real(self, node: Node) -> Node:
-        """`view_as_real(node)`, which stands right behind `node`."""
+        """Return `view_as_real(node)`, which stands right behind `node`."""
         if node not in self.known or self.known[node] in self.builder.erased:
             place = node.next
             while place.op == "placeholder":
@@ -105,7 +105,7 @@ class ComplexToReal:
 
 
 def _has_one_precision(node: Node) -> bool:
-    """And no symbolic number among its operands."""
+    """Return whether all operands are tensors of the result's precision, or plain numbers."""
     dtypes = (fake(node).dtype, fake(node).dtype.to_real())
     nodes = [given for given in node.args if isinstance(given, Node)]
     return all(is_tensor(given) and fake(given).dtype in dtypes for given in nodes)

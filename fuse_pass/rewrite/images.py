@@ -81,7 +81,7 @@ class ImageOpSite(Site):
 
 
 def _description(site: ImageSite) -> str:
-    """What the op does, in the user's terms."""
+    """Return what the op does, in the user's terms."""
     norm, placement = site.norm, site.placement
     terms = [operand for operand in site.operands if operand.node in site.total.nodes or operand.unbiased]
     parts = {
@@ -96,7 +96,7 @@ def _description(site: ImageSite) -> str:
 
 
 def _op_for(site: ImageSite, layout: Layout) -> ImageOp:
-    """The op, with an `Operand` in place of each tensor."""
+    """Return the op, with an `Operand` in place of each tensor."""
     operands: list[Operand] = []
     total, placement, norm, x = site.total, site.placement, site.norm, site.total.x
     follows = any(layout.follows_convolution(term.node) for term in site.operands if len(term.shape) == len(x.shape))
@@ -130,13 +130,13 @@ def _op_for(site: ImageSite, layout: Layout) -> ImageOp:
 
 
 def _last_copy(node: Node) -> Node:
-    """The copy that is made of `node` for the caller, if there is one."""
+    """Return the copy that is made of `node` for the caller, if there is one."""
     copies = (_last_copy(user) for user in users(node) if is_noop(user))
     return next(filter(escapes, copies), node)
 
 
 def _order(node: Node, views: Views, source_is_last: bool, layout: Layout) -> list[int]:
-    """The memory order, on the op's axes, for the result that replaces `node`."""
+    """Return the memory order, on the op's axes, for the result that replaces `node`."""
     shape = views[-1].shape if views else fake(node).shape
     if not (views or layout.feeds_convolution(node)) and (order := _order_of_copy(node)):
         return order
@@ -147,7 +147,7 @@ def _order(node: Node, views: Views, source_is_last: bool, layout: Layout) -> li
 
 
 def _order_of_copy(node: Node) -> list[int] | None:
-    """If its only reader copies it into another memory format: the order that leaves that copy nothing to do."""
+    """If its only reader copies it into another memory format, return the order that leaves that copy nothing to do."""
     dims = list(range(fake(node).ndim))
     while len(following := users(node)) == 1 and following[0].target is aten.permute.default:
         node = following[0]
@@ -181,6 +181,6 @@ def _split_bias(builder: GraphBuilder, convolution: Node) -> Node:
 
 
 def _drop_copies(builder: GraphBuilder, fresh: Node) -> None:
-    """Identities of a new buffer go, as long as no two tensors that others can see become one."""
+    """Drop the no-op copies of a new buffer, as long as no two tensors that others can see become one."""
     while copies := [user for user in users(fresh) if is_noop(user) and not (escapes(user) and escapes(fresh))]:
         builder.replace(copies[0], fresh)

@@ -30,7 +30,7 @@ class PairedTables:
         self.halves: dict[Node, Node] = {}
 
     def halved(self, region: Region) -> Region:
-        """The same site, reading the even columns of each such table."""
+        """Return the same site, reading the even columns of each such table."""
         tables = {node for node in region.inputs if not region.exact and _is_read_in_pairs(region, node)}
         tables = {node for node in tables if node in self.halves or _has_equal_pairs(node)}
 
@@ -71,7 +71,7 @@ def _is_read_in_pairs(region: Region, node: Node) -> bool:
 
 
 def _has_equal_pairs(table: Node) -> bool:
-    """Whether the moves that make it take both sides of every pair from one element."""
+    """Return whether the moves that make it take both sides of every pair from one element."""
 
     def only_moves(node: Node) -> bool:
         return can_follow(node) and (is_move(node) or is_cast(node) or node.target in CONSTANTS)

@@ -42,7 +42,7 @@ class Comparison:
 
     @property
     def speedup(self) -> float:
-        """Over stock Inductor."""
+        """This is our speed over stock Inductor's."""
         return self.inductor.seconds / self.fuse_pass.seconds
 
     def __str__(self) -> str:
@@ -124,7 +124,7 @@ def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparis
 
 
 def _measure(model: Callable[..., Any], arguments: Any, names: Sequence[str]) -> tuple[dict[str, Result], Report]:
-    """Eager and those backends, with the last one's report.
+    """Measure eager and those backends, and return the last one's report too.
 
     It stops at a backend under which Dynamo gives a function up, since Dynamo would skip that for the next one too.
     """
@@ -157,7 +157,7 @@ def _measure(model: Callable[..., Any], arguments: Any, names: Sequence[str]) ->
 
 
 def _in_eager(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Also if it has been compiled."""
+    """Call the model in eager, even if it has been compiled."""
     with torch.compiler.set_stance("force_eager"):
         return model(*args, **kwargs)
 

@@ -36,7 +36,10 @@ def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """What `fused_backend` would do with `fn(*args, **kwargs)`. The call runs once, in eager; no code is generated."""
+    """Return what `fused_backend` would do with `fn(*args, **kwargs)`.
+
+    The call runs once, in eager; no code is generated.
+    """
     reached: dict[int, Report] = {}
     gaps = Gaps()
     token = _REACHED.set(reached)

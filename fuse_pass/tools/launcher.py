@@ -62,7 +62,9 @@ class _Recorded:
 
 
 def redirected(kwargs: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """The keyword arguments of a call of `torch.compile`, with our backend where they ask for Inductor or for ours."""
+    """Return the keyword arguments of a call of `torch.compile`, with our backend where they ask for Inductor or for
+    ours.
+    """
     backend = kwargs.get("backend") or getattr(torch.compiler, "get_default_backend", lambda: "inductor")()
     if backend == "fuse_pass" or (backend == "inductor" and not (kwargs.get("options") or {}).get("use_aoti")):
         backend = fused_backend
@@ -70,7 +72,7 @@ def redirected(kwargs: dict[str, Any], options: Mapping[str, Any]) -> dict[str, 
 
 
 def summary() -> str | None:
-    """Of this process, if it compiled anything."""
+    """Return the report of this process, if it compiled anything."""
     report = joined([*_REPORTS, _GAPS.finish(_REPORTS)])
     if not (_REPORTS or report.graph_breaks):
         return None

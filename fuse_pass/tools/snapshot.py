@@ -43,7 +43,10 @@ def _identities(holder: Any) -> list[int]:
 
 
 def of_model(model: Any) -> Snapshot:
-    """Its modules' attributes, through lists, tuples and dicts. The parameters are taken to stay as they are."""
+    """Take a snapshot of its modules' attributes, through lists, tuples and dicts.
+
+    The parameters are taken to stay as they are.
+    """
     modules = tensor_meta.modules_of(model)
     pending, found = [given for module in modules for given in vars(module).values()], {}
     while pending:

@@ -26,7 +26,7 @@ SAMPLES = 15
 
 
 def cache_flusher() -> Tensor:
-    """Larger than any card's L2 cache."""
+    """Return a tensor that is larger than any card's L2 cache."""
     return torch.zeros(2**26, device="cuda")
 
 
@@ -96,7 +96,7 @@ def kernels(call: Call, repeats: int = 3) -> Row:
 
 
 def peak_bytes(call: Call) -> int:
-    """Beyond what is allocated before the call."""
+    """Return the peak of memory beyond what is allocated before the call."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
@@ -104,13 +104,15 @@ def peak_bytes(call: Call) -> int:
 
 
 def outputs(result: Any) -> list[Tensor]:
-    """Every tensor returned. A cache object is left out, since it advances with each call."""
+    """Return every tensor returned. A cache object is left out, since it advances with each call."""
     tensors = (tensor.detach().clone() for tensor in tensor_meta.tensors_in(result))
     return [torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor for tensor in tensors]
 
 
 def distance(got: list[Tensor], want: list[Tensor]) -> Row:
-    """The worst output's relative error and share of elements equal to eager's, and whether all have eager's bits."""
+    """Return the worst output's relative error and share of elements equal to eager's, and whether all have eager's
+    bits.
+    """
     errors, shares = [torch.zeros((), device="cpu")], [1.0]
     for a, b in ((a.float(), b.float()) for a, b in zip(got, want, strict=True) if b.numel()):
         equal = agreement.equal(a, b)

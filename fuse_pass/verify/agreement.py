@@ -12,7 +12,7 @@ NEAR_A_QUANTISER = 2**-6  # two steps of bf16
 
 
 def equal(got: Tensor, want: Tensor) -> Tensor:
-    """For each element. A NaN equals a NaN."""
+    """Compare element by element. A NaN equals a NaN."""
     return (got == want) | ((got != got) & (want != want))
 
 
@@ -24,7 +24,10 @@ def other_bits(got: Tensor, want: Tensor) -> str | None:
 
 
 def beyond(got: Tensor, want: Tensor, near: Tensor) -> str | None:
-    """For a whole graph, where roundings add up. `near` is a run that was checked site by site, and shows how far."""
+    """Compare a whole graph's result, where roundings add up.
+
+    `near` is a run that was checked site by site, and shows how far.
+    """
     if got.is_complex():
         return beyond(*(torch.view_as_real(x.resolve_conj()) for x in (got, want, near)))
     if got.layout != torch.strided or not got.numel():

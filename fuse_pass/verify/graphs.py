@@ -29,7 +29,7 @@ class _NanForUninitialised(torch.overrides.TorchFunctionMode):
 
 
 def checked(module: GraphModule, compiled: Callable[..., Any], with_checks: Callable[..., Any]) -> Callable[..., Any]:
-    """`compiled`, which raises if it is much further from eager than the graph `with_checks` is."""
+    """Return `compiled`, which raises if it is much further from eager than the graph `with_checks` is."""
     inputs, written = module.graph.find_nodes(op="placeholder"), written_inputs(module)
     names = [str(node.target) for node in inputs]
 

@@ -33,7 +33,7 @@ _SITES: list[_Site] = []  # a graph names its sites by their places, so it canno
 
 
 def checked(builder: GraphBuilder, name: str, exact: bool, olds: Sequence[Node], news: Sequence[Node]) -> list[Node]:
-    """Stand-ins for `news` that raise at run time unless those have the values of `olds`."""
+    """Return stand-ins for `news` that raise at run time unless those have the values of `olds`."""
     kept = ancestors(news) - set(olds)
     inputs = {node for node in kept if is_tensor(node) or isinstance(fake(node), torch.SymInt)}
     inputs.update(part for node in kept - inputs if not is_view(node) for part in node.users if _is_part(part))

@@ -32,7 +32,10 @@ SHARED_MEMORY = min(row.shared_memory for row in CARDS)  # tiles are cut to fit 
 
 @functools.cache
 def card(device: torch.device) -> Card:
-    """Of a supported device. One with no row can do what the row before it can, and nothing is measured on it."""
+    """Return the card of a supported device.
+
+    One with no row can do what the row before it can, and nothing is measured on it.
+    """
     capability = torch.cuda.get_device_capability(device)
     row = max((row for row in CARDS if row.capability <= capability), key=lambda row: row.capability)
     return row if row.capability == capability else Card(capability, row.fp8, row.early_launch, SHARED_MEMORY)
@@ -40,7 +43,7 @@ def card(device: torch.device) -> Card:
 
 @functools.cache
 def unsupported(device: torch.device) -> str | None:
-    """Why the kernels cannot run on `device`, or None if they can."""
+    """Return why the kernels cannot run on `device`, or None if they can."""
     if device.type != "cuda":
         return f"no supported GPU: the tensors are on {device.type}"
     if torch.version.hip:
@@ -61,7 +64,7 @@ def lacks_fp8(device: torch.device) -> str | None:
 
 
 def inexact(device: torch.device) -> str | None:
-    """Why ATen's sums and functions are not known to have the same bits in the row kernel there, or None."""
+    """Return why ATen's sums and functions are not known to have the same bits in the row kernel there, or None."""
     if unsupported(device):
         return f"eager's sums and functions are not reproduced on {device.type}"
     if (release := ".".join(torch.__version__.split(".")[:2])) not in card(device).exact_under:
@@ -71,7 +74,7 @@ def inexact(device: torch.device) -> str | None:
 
 
 def launches_early(device: torch.device) -> bool:
-    """Whether a kernel can be set up while the one before it still runs."""
+    """Return whether a kernel can be set up while the one before it still runs."""
     return device.type == "cuda" and card(device).early_launch
 
 

@@ -30,19 +30,19 @@ class Op(abc.ABC):
 
     @abc.abstractmethod
     def unsupported(self) -> str | None:
-        """What is wrong with the arguments, or None. `no_kernel` speaks for the device."""
+        """Return what is wrong with the arguments, or None. `no_kernel` speaks for the device."""
 
     @abc.abstractmethod
     def outputs(self) -> list[Tensor]:
-        """Empty tensors with the shapes, dtypes and strides of the results."""
+        """Return empty tensors with the shapes, dtypes and strides of the results."""
 
     @abc.abstractmethod
     def reference(self) -> list[Tensor]:
-        """The values of the results, in plain PyTorch and with any strides."""
+        """Return the values of the results, in plain PyTorch and with any strides."""
 
     @abc.abstractmethod
     def plan(self, multiprocessors: int, spare: Collection[Tensor] = ()) -> Plan:
-        """The launches that fill `outputs()` on a card of that size. They may write over the `spare` inputs."""
+        """Return the launches that fill `outputs()` on a card of that size. They may write over the `spare` inputs."""
 
     def arguments(self) -> tuple[Any, ...]:
         return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
@@ -57,7 +57,7 @@ class Op(abc.ABC):
         return list(dict.fromkeys(tensor.device for tensor in self.tensor_arguments()))
 
     def no_kernel(self, device: torch.device) -> str | None:
-        """Why its kernels cannot run there. The reference then does."""
+        """Return why its kernels cannot run there. The reference then does."""
         return hardware.unsupported(device)
 
     def __call__(self) -> list[Tensor]:
@@ -141,7 +141,7 @@ def declare(name: str, kind: Declared) -> Declared:
 
 
 def composite(name: str, schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """For a function that Dynamo cannot trace. Dynamo sees an op, and the next stage of tracing sees the body.
+    """Wrap a function that Dynamo cannot trace. Dynamo sees an op, and the next stage of tracing sees the body.
 
     A cache is keyed on Dynamo's graph, so the op's first argument is a hash of the source that the body stands on.
     """
@@ -156,7 +156,7 @@ def composite(name: str, schema: str) -> Callable[[Callable[..., Any]], Callable
 
 
 def source_hash(*packages: str) -> str:
-    """A hash of the Python files in the packages that hold these files."""
+    """Return a hash of the Python files in the packages that hold these files."""
     digest = hashlib.sha256()
     for path in (path for package in packages for path in sorted(Path(package).parent.rglob("*.py"))):
         digest.update(path.name.encode() + path.read_bytes())

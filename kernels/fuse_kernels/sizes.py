@@ -10,27 +10,27 @@ Size: TypeAlias = Any  # an int or a torch.SymInt, which torch's own annotations
 
 
 def hint(size: Size) -> int:
-    """The value at the first call. It may steer a launch shape, never decide whether a kernel is right."""
+    """Return the value at the first call. It may steer a launch shape, never decide whether a kernel is right."""
     return size if isinstance(size, int) else size.node.hint
 
 
 def plain(size: Size) -> Size:
-    """An int, unless it really is symbolic."""
+    """Return an int, unless the size really is symbolic."""
     return size if isinstance(size, int) or not size.node.expr.is_number else int(size.node.expr)
 
 
 def size_key(size: Size) -> Hashable:
-    """Something to hash and compare in place of the size. Sizes with one key are the same."""
+    """Return something to hash and compare in place of the size. Sizes with one key are the same."""
     return size if isinstance(size := plain(size), int) else size.node.expr
 
 
 def surely(condition: Any) -> bool:
-    """Whether a comparison of sizes holds at every call."""
+    """Return whether a comparison of sizes holds at every call."""
     return statically_known_true(condition)
 
 
 def same(a: Size, b: Size) -> bool:
-    """Whether two sizes are equal at every call."""
+    """Return whether two sizes are equal at every call."""
     return statically_known_true(a == b)
 
 
@@ -39,13 +39,15 @@ def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
 
 
 def broadcasts_to(shape: Sequence[Size], full: Sequence[Size]) -> bool:
-    """By the hints: a graph guards that its operands fit, even where their sizes are different expressions."""
+    """Judge by the hints, since a graph guards that its operands fit even where their sizes are
+    different expressions.
+    """
     pairs = zip(shape[::-1], full[::-1], strict=False)
     return len(shape) <= len(full) and all(same(a, 1) or hint(a) == hint(b) for a, b in pairs)
 
 
 def spans(shape: Sequence[Size], full: Sequence[Size]) -> bool:
-    """Whether `shape` fills `full` without being broadcast."""
+    """Return whether `shape` fills `full` without being broadcast."""
     return broadcasts_to(shape, full) and broadcasts_to(full, shape)
 
 
@@ -54,17 +56,17 @@ def cdiv(a: Size, b: Size) -> Size:
 
 
 def power_of_two(size: Size) -> int:
-    """The least one that holds the size's hint."""
+    """Return the least power of two that holds the size's hint."""
     return 1 << max(hint(size) - 1, 0).bit_length()
 
 
 def channels_last(rank: int) -> list[int]:
-    """A dimension order, outermost first, as `Tensor.dim_order` gives it."""
+    """Return a dimension order, outermost first, as `Tensor.dim_order` gives it."""
     return [0, *range(2, rank), 1]
 
 
 def dimension_order(tensor: torch.Tensor) -> list[int]:
-    """The order of the dimensions in memory. Where that is ambiguous, the one nearest to contiguous."""
+    """Return the order of the dimensions in memory. Where that is ambiguous, the one nearest to contiguous."""
     strides = [hint(stride) for stride in tensor.stride()]
     placed = [dim for dim, size in enumerate(tensor.shape) if not same(size, 1) and strides[dim]]
     by_stride = iter(sorted(placed, key=lambda dim: -strides[dim]))
@@ -80,12 +82,12 @@ def is_dense(tensor: torch.Tensor, order: Sequence[int]) -> bool:
 
 
 def starts_at_a_vector(tensor: torch.Tensor) -> bool:
-    """Of 16 bytes, within its storage."""
+    """Return whether it starts at a multiple of 16 bytes within its storage."""
     return same(tensor.storage_offset() % (16 // tensor.itemsize), 0)
 
 
 def may_overlap(tensor: torch.Tensor) -> bool:
-    """Whether two elements may share memory, as in an expanded or an unfolded tensor. By the hints."""
+    """Return whether two elements may share memory, as in an expanded or an unfolded tensor. By the hints."""
     reach = 0
     for stride, size in sorted(zip(map(hint, tensor.stride()), map(hint, tensor.shape), strict=True)):
         if size > 1 and stride <= reach:

@@ -20,7 +20,7 @@ def restore(graph: Graph) -> None:
 
 
 def _late_reads(write: Node) -> set[Node]:
-    """With the work that Inductor would join to them, which is often a reduction of something as large."""
+    """Return the reads of the old cache that stand behind `write`, with the work that Inductor would fuse with them."""
     found: set[Node] = set()
     pending = list(fx_graph.mutated_by(write))
     while pending:
@@ -32,6 +32,6 @@ def _late_reads(write: Node) -> set[Node]:
 
 
 def _with_inputs(nodes: set[Node], write: Node) -> set[Node]:
-    """And those that they need from behind `write`; or none, if one of these cannot move."""
+    """Return the nodes and what they need from behind `write`, or none if one of these cannot move."""
     found = ancestors(nodes, lambda given: given > write)
     return set() if any(node.is_impure() for node in found) else found

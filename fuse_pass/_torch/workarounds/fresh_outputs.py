@@ -22,7 +22,7 @@ IN_PLACE_LATER = {
 
 
 def mark(graph: Graph) -> None:
-    """Before Inductor's passes: note the places of the results that are new tensors in eager."""
+    """Note the places of the results that are new tensors in eager. This runs before Inductor's passes."""
     output = graph.output_node()
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     states = {memory_of(node) for copy in copies for node in (copy, *copy.all_input_nodes)}
@@ -33,7 +33,7 @@ def mark(graph: Graph) -> None:
 
 
 def keep_apart(graph: Graph) -> None:
-    """After those passes, and before Inductor makes writes in place."""
+    """Copy each marked result that would lie in a written input. This runs before Inductor makes writes in place."""
     output = graph.output_node()
     written = {source(copy) for copy in graph.find_nodes(op="call_function", target=aten.copy_.default)}
     for place in output.meta.get(FRESH, ()):
@@ -46,7 +46,7 @@ def keep_apart(graph: Graph) -> None:
 
 
 def _oldest_state(node: Node) -> Node:
-    """The node in whose memory it lies if Inductor makes every write in place."""
+    """Return the node in whose memory it lies if Inductor makes every write in place."""
     while True:
         node = memory_of(node)
         if getattr(node.target, "overloadpacket", None) in IN_PLACE_LATER:

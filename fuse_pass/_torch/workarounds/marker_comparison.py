@@ -33,7 +33,7 @@ def _backend_of(tracer: Any) -> Any:
 
 @functools.cache
 def _whole_functions() -> Any:
-    """For each function's code, the backends under which Dynamo traces the comparison as `"text" == tensor`."""
+    """Return, for each function's code, the backends under which Dynamo traces the comparison as `"text" == tensor`."""
     whole, equal = ExactWeakKeyDictionary(), symbolic_convert.compare_op_handlers["=="]
 
     def either_way(tracer: Any, operands: Sequence[Any], kwargs: Any) -> Any:

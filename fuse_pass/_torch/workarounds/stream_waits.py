@@ -14,7 +14,7 @@ HOST_WAITS = ("streams.synchronize_stream", "streams.synchronize_event", "stream
 
 
 def note_on_lost_wait(module: GraphModule) -> str | None:
-    """The report's line on the first such call in Dynamo's graph."""
+    """Return the report's line on the first such call in Dynamo's graph."""
     for node, name in calls(module):
         if _is_dropped(node) or (str(node.target) in HOST_WAITS and written_inputs(module)):
             return f"a function runs in Python, since its call of {name} would not hold in a compiled graph"

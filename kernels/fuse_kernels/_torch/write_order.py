@@ -42,7 +42,10 @@ def order_inductors_writes() -> None:
 
 
 def has_our_op(graph: torch.fx.Graph) -> bool:
-    """One that writes may still be the first argument of its functional form."""
+    """Return whether the graph calls an op of ours.
+
+    One that writes may still be the first argument of its functional form.
+    """
     calls = (node.args[0] if "auto_functionalized" in node.name and node.args else node.target for node in graph.nodes)
     return any(getattr(op, "namespace", None) == "fuse_pass" for op in calls)
 
@@ -57,20 +60,20 @@ def _is_ours(lowering: Any) -> bool:
 
 
 def _memories(graph: Any, value: Any) -> set[str]:
-    """The buffers in which it lies or, if it is yet to be computed, from which it would be."""
+    """Return the buffers in which it lies or, if it is yet to be computed, from which it would be."""
     name = value.maybe_get_name()
     return {_memory(graph, each) for each in ([name] if name else value.get_read_names())}
 
 
 def _memory(graph: Any, name: str) -> str:
-    """The buffer that owns the memory. A view in a dtype of another size has a name of its own."""
+    """Return the buffer that owns the memory. A view in a dtype of another size has a name of its own."""
     buffer = graph.name_to_buffer.get(name)
     aliased = buffer and buffer.get_inputs_that_alias_output()
     return _memory(graph, aliased[0]) if aliased else name
 
 
 def _before_write(graph: Any, target: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """The call's arguments, with a copy for each that reads the memory that the call writes.
+    """Return the call's arguments, with a copy for each that reads the memory that the call writes.
 
     The scheduler joins such a copy to the write again where each element is read at the place that it goes to.
     """
@@ -123,7 +126,8 @@ def _retyped(graph: Any, view: Any) -> Any:
 
 
 def _needed_as_they_are(graph: Any, memories: set[str]) -> Iterator[torch.fx.Node]:
-    """The earlier nodes that may lie in the memory that is now written, though the graph has them as other tensors.
+    """Yield the earlier nodes that may lie in the memory that is now written, though the graph has them as other
+    tensors.
 
     One is a part of a `cat`, computed straight into it. Another is the new value of a second input, as in a swap.
     """
@@ -143,7 +147,7 @@ def _needed_as_they_are(graph: Any, memories: set[str]) -> Iterator[torch.fx.Nod
 
 
 def never_inline(buffer: Any) -> None:
-    """For a buffer that is written after it was made.
+    """Keep Inductor from inlining a buffer that is written after it was made.
 
     Inductor puts the formula of a buffer that reads nothing, such as an empty one, in place of a load from it. It
     knows better once the buffer is written, but not inside a subgraph such as FlexAttention's `score_mod`.
@@ -169,7 +173,9 @@ def _wait_for_reads_of_aliases(scheduler: Any) -> None:
 
 
 def _would_race(scheduler: Any, reader: Any, writer: Any) -> bool:
-    """Whether in one kernel `reader` would read an element that `writer` changes in place from another thread."""
+    """Return whether in one kernel `reader` would read an element that `writer` changes in place from
+    another thread.
+    """
     from torch._inductor.dependencies import WeakDep
     from torch._inductor.virtualized import V
 

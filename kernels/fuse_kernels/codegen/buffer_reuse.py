@@ -14,7 +14,9 @@ from .tiling import Tiling
 def overwritten(
     nests: Sequence[LoopNest], tilings: Sequence[Tiling], tensors: Mapping[str, Tensor], spare: Collection[str]
 ) -> dict[str, str]:
-    """For some results, one of the `spare` inputs: each element of it is read only by the program that writes there."""
+    """Give some results one of the `spare` inputs, each element of which is read only by the program
+    that writes there.
+    """
 
     def fits(result: str, given: str) -> bool:
         new, old = tensors[result], tensors[given]

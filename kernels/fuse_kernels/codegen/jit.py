@@ -10,14 +10,14 @@ import triton.language as tl
 
 
 def remember(source: str) -> str:
-    """Puts it where `inspect` finds it, until someone clears `linecache`. Returns its file name."""
+    """Put the source where `inspect` finds it, until someone clears `linecache`. Return its file name."""
     filename = f"<fuse_pass kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     return filename
 
 
 def define(name: str, source: str, steps: Mapping[str, Any]) -> Any:
-    """The function `name` of `source`, which may call `steps`."""
+    """Return the function `name` of `source`, which may call `steps`."""
     namespace = {"__name__": __name__, "tl": tl, **steps}
     exec(compile(source, remember(source), "exec"), namespace)
     return triton.jit(namespace[name])

@@ -71,7 +71,7 @@ class Arithmetic:
         memory.write_checks()
 
     def _reduce_first(self, values: Sequence[Value]) -> None:
-        """So that no loop over a row stands inside another."""
+        """Write the reductions first, so that no loop over a row stands inside another."""
         for value in walk(values, lambda value: not _reductions(value)):
             if _reductions(value):
                 self.held(value)
@@ -99,7 +99,7 @@ class Arithmetic:
         return f"{self.held(value) if F32 in (own, dtype) else self.typed(value, F32)}.to({TYPES[dtype]})"
 
     def held(self, value: Value) -> str:
-        """In its own dtype."""
+        """Return the value in its own dtype."""
         return self.memory.once("held", value, lambda: self._compute(value))
 
     def _dtype(self, value: Value) -> torch.dtype:
@@ -172,7 +172,7 @@ class Arithmetic:
         return reductions.write(self.memory, op, lane, lambda: self.typed(body, F32))
 
     def _moments(self, body: Value, lane: Var) -> list[str]:
-        """In ATen's order if no value has to change threads for that, and otherwise by two sums."""
+        """Take the moments in ATen's order if no value has to change threads for that, and otherwise by two sums."""
         tiling, count = self.memory.tiling, lane.extent
         halves_evenly = isinstance(count, int) and count >= tiling.lanes >= 4 and not count & (count - 1)
         in_one_thread = min(self.memory.vector, tiling.rows * tiling.lanes // (32 * tiling.warps)) >= 4
@@ -212,14 +212,14 @@ class Arithmetic:
 
 
 def _multiplies_instead(dividend: Value, divisor: Value) -> bool:
-    """By the reciprocal: where that is exact, and for a mean, which eager takes so."""
+    """A division multiplies by the reciprocal where that is exact, and for a mean, which eager takes so."""
     if divisor.op != "number" or not 2**-64 < divisor.args[0] < 2**64:
         return False
     return math.frexp(divisor.args[0])[0] == 0.5 or {part.op for part in _reductions(dividend)} == {"sum"}
 
 
 def _saturated(value: Value) -> Value | None:
-    """What it clamps to the range of fp8, if that is all it does."""
+    """Return what it clamps to the range of fp8, if that is all it does."""
     limits = {"min": number(torch.finfo(FP8).max), "max": number(torch.finfo(FP8).min)}
     while value.op in limits and value.args[1] == limits.pop(value.op):
         value = value.args[0]
@@ -229,7 +229,7 @@ def _saturated(value: Value) -> Value | None:
 
 
 def _reductions(value: Value) -> list[Value]:
-    """If it is a reduction, or joins several of one kind, those. They cross the threads as one."""
+    """Return the reduction that it is, or those of one kind that it joins. They cross the threads as one."""
     if value.op not in REDUCTIONS.values():
         return [value] * (value.op in REDUCTIONS)
     left = _reductions(value.args[0])
@@ -245,7 +245,8 @@ def launch_for(
     tensors: Mapping[Any, Tensor],
     over: Mapping[Any, str],
 ) -> Launch:
-    """Jobs over the same outer rows take turns, so that what they all read, such as a table, is still in the cache.
+    """Loop nests over the same outer rows take turns, so that what they all read, such as a table, is still in the
+    cache.
 
     `over` names the inputs whose memory results take.
     """
@@ -258,7 +259,7 @@ def launch_for(
         turns.setdefault(tuple(size_key(var.extent) for var in tiling.outer(nest)), []).append((nest, tiling))
 
     def between(number: str, first: Size, count: Size, only: bool) -> tuple[Any, str]:
-        """The block for `count` values of `number` from `first`, and the number counted from there."""
+        """Open the block for `count` values of `number` from `first`, in which the number is counted from there."""
         if only:
             return source.block("if True"), number
         own = source.let(f"{number} - {source.varying(first)}")

@@ -50,7 +50,7 @@ class Memory:
         self.vector = self._vector()
 
     def _vector(self) -> int:
-        """Lanes to a thread. With as many in every access, no value has to move between threads."""
+        """Return the lanes of one thread. With as many in every access, no value has to move between threads."""
 
         def spacing(access: Value) -> int:
             stride = size_key(lane_stride(address(self.tensors[access.args[0]], access.args[1:])))
@@ -103,7 +103,7 @@ class Memory:
 
     @contextlib.contextmanager
     def in_chunks_of(self, lanes: int) -> Iterator[None]:
-        """Held chunks of another width than the tiling's, with loads of their own."""
+        """Hold chunks of another width than the tiling's, with loads of their own."""
         tiling, known = self.tiling, self.known
         self.tiling = dataclasses.replace(tiling, lanes=lanes, chunks="held")
         self.known = {key: text for key, text in known.items() if not lanes_of(key[1])}
@@ -134,7 +134,9 @@ class Memory:
                 self.known = outside
 
     def write_checks(self, first: int = 0) -> None:
-        """Right behind early loads, where the branch keeps the assembler from putting off the load of an index."""
+        """Write the checks right behind early loads, where the branch keeps the assembler from putting off the load of
+        an index.
+        """
         if self.checks[first:]:
             self.source.line(f'tl.device_assert({" & ".join(self.checks[first:])}, "index out of bounds")', self.top)
             del self.checks[first:]
@@ -168,7 +170,7 @@ class Memory:
         return f"{op}({self.index(index)}, {self.source.fixed(divisor, wide=True)})"
 
     def index(self, index: Index) -> str:
-        """In 64 bits."""
+        """Return the source of an index, in 64 bits."""
         terms = []
         for term, factor in index.terms.items():
             size = self.source.varying if term in self.nest.rows[:-1] else self.source.fixed
@@ -176,7 +178,7 @@ class Memory:
         return " + ".join([*(terms or ["tl.zeros((1, 1), tl.int64)"]), self.source.fixed(index.constant, wide=True)])
 
     def _bounded(self, value: Value) -> tuple[str, str]:
-        """An index from data, and whether it is in range."""
+        """Return an index from data, and whether it is in range."""
 
         def make() -> tuple[str, str]:
             index, size = self._let(self.index(value.args[0])), self.source.varying(value.args[1].constant, wide=True)
@@ -191,7 +193,10 @@ class Memory:
         return self.once("bounded", value, make)
 
     def mask(self, part: Part, spacing: int = 1, rows: bool = True) -> str:
-        """Where the variables of `part`, and its indices from data, are in range. Empty if that is everywhere."""
+        """Return where the variables of `part`, and its indices from data, are in range.
+
+        Empty if that is everywhere.
+        """
         masks = [self._bounded(value)[1] for value in walk([part] * rows) if value.op in BOUNDED]
         if rows and self.row_mask and not part.free.isdisjoint(self.nest.rows[len(self.tiling.outer(self.nest)) :]):
             masks.append(self.row_mask)
@@ -207,7 +212,7 @@ class Memory:
         return surely(start + block <= var.extent) if isinstance(start, int) else same(var.extent % block, 0)
 
     def _access(self, tensor: Any, at: Index, place: Value, spacing: int = 1) -> tuple[str, str]:
-        """Pointers and mask. With `spacing`, they cover the elements between the lanes too."""
+        """Return the pointers and their mask. With `spacing`, they cover the elements between the lanes too."""
         lanes, stride = lanes_of(at), lane_stride(at)
         if size_key(stride) == spacing and not lanes_of(at.without(*lanes)):
             run = self._lanes(spacing, in_vectors=True)
@@ -223,7 +228,7 @@ class Memory:
     # Loads and stores
 
     def load(self, load: Value) -> str:
-        """In the tensor's own dtype. NaN for an index from data that is out of range."""
+        """Load in the tensor's own dtype. An index from data that is out of range gives NaN."""
         name, tensor = load.args[0], self.tensors[load.args[0]]
         if not tensor.ndim:
             dtype = TYPES.get(tensor.dtype, "tl.int64")
@@ -252,7 +257,7 @@ class Memory:
         return parts
 
     def groups(self) -> Iterator[list[Store]]:
-        """The stores, with each two that fill the even and the odd lanes of one run together."""
+        """Return the stores, with each two that fill the even and the odd lanes of one run together."""
         places = {(store.tensor, address(self.tensors[store.tensor], store.index)): store for store in self.nest.stores}
         while places:
             tensor, at = next(iter(places))
@@ -261,7 +266,7 @@ class Memory:
             yield [places.pop((tensor, at + shift)) for shift in shifts]
 
     def store(self, group: list[Store], values: list[str]) -> str:
-        """The line that stores one chunk of values, which are in the tensor's dtype."""
+        """Return the line that stores one chunk of values, which are in the tensor's dtype."""
         first, rows, lanes = group[0], self.tiling.rows, self.tiling.lanes if lanes_of(group[0].place) else 1
         values = [f"tl.broadcast_to({value}, ({rows}, {lanes}))" for value in values]
         value = f"tl.reshape(tl.join({', '.join(values)}), ({rows}, {2 * lanes}))" if len(group) > 1 else values[0]

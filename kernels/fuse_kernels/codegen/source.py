@@ -47,11 +47,14 @@ class Source:
         self._depth -= 1
 
     def fixed(self, size: Size, wide: bool = False) -> str:
-        """A size that is written in, unless it is symbolic."""
+        """Return the source of a size that is written in, unless it is symbolic."""
         return str(size) if isinstance(size := plain(size), int) else self.varying(size, wide)
 
     def varying(self, size: Size, wide: bool = False) -> str:
-        """A size that is passed, so that eager calls with other lengths share a kernel. Its alignment is written in."""
+        """Return the source of a size that is passed, so that eager calls with other lengths share a kernel.
+
+        Its alignment is written in.
+        """
         size = plain(size)
         factor = next(factor for factor in (8, 4, 2, 1) if same(size % factor, 0))
         name = self._names.setdefault(size_key(size), f"n{len(self._names)}")

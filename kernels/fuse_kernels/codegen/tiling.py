@@ -34,20 +34,20 @@ class Tiling:
     few: bool = False  # whether the launch is so small that only its latency counts
 
     def outer(self, nest: LoopNest) -> tuple[Var, ...]:
-        """The row variables that are constant within a program."""
+        """Return the row variables that are constant within a program."""
         return () if self.flat else nest.rows[:-1]
 
     def columns(self, nest: LoopNest) -> Size:
         return cdiv(stored_lanes(nest)[0].extent, self.lanes) if self.chunks == "spread" else 1
 
     def slots(self, nest: LoopNest) -> Size:
-        """Programs for each value of the outer variables."""
+        """Return the number of programs for each value of the outer variables."""
         rows = math.prod(var.extent for var in nest.rows[len(self.outer(nest)) :])
         return 1 if nest.across_heads else cdiv(rows, self.rows) * self.columns(nest)
 
 
 def stored_lanes(nest: LoopNest) -> list[Var]:
-    """The lane variable of each distinct value that is stored."""
+    """Return the lane variable of each distinct value that is stored."""
     return [lane for store in {store.value: store for store in nest.stores}.values() for lane in lanes_of(store.place)]
 
 
@@ -56,13 +56,13 @@ def row_extents(nest: LoopNest) -> list[Size]:
 
 
 def resident(nest: LoopNest) -> bool:
-    """Whether a row is known to fit in registers, so that it is read once."""
+    """Return whether a row is known to fit in registers, so that it is read once."""
     heads = nest.rows[-1].extent if nest.across_heads else 1
     return all(isinstance(extent, int) and extent * heads <= WIDEST_RESIDENT for extent in row_extents(nest))
 
 
 def tilings(nests: Sequence[LoopNest], multiprocessors: int) -> list[Tiling]:
-    """For loop nests that share a launch, and so a number of warps. The rules come from sweeps on an H200."""
+    """Tile the loop nests that share a launch, and so a number of warps. The rules come from sweeps on an H200."""
     few = sum(_programs_at_most(nest) for nest in nests) <= 4 * multiprocessors and not any(
         nest.invariant for nest in nests
     )
@@ -71,7 +71,7 @@ def tilings(nests: Sequence[LoopNest], multiprocessors: int) -> list[Tiling]:
 
 
 def row_width(nest: LoopNest) -> int:
-    """Lanes in a row. Two results of one row, such as a sum and its norm, count once."""
+    """Return the lanes in a row. Two results of one row, such as a sum and its norm, count once."""
     written: Counter[Hashable] = Counter()
     for store in {store.value: store for store in nest.stores}.values():
         if lanes_of(store.value.args[0] if store.value.op == "byte" else store.place):  # not the bytes of a scale
@@ -94,12 +94,12 @@ def _pairs_neighbours(nest: LoopNest) -> bool:
 
 
 def _gathers_its_own(nest: LoopNest) -> bool:
-    """Whether each row has a table's row to itself, and so waits for memory twice."""
+    """Return whether each row has a table's row to itself, and so waits for memory twice."""
     return any(nest.rows[-1] in at.free for load in nest.gathers for at in load.args[1:] if not lanes_of(at))
 
 
 def _period(nest: LoopNest) -> int | None:
-    """If it keeps one of ATen's orders, the most lanes with which the sum and the stores share their loads."""
+    """If it keeps one of ATen's orders, return the most lanes with which the sum and the stores share their loads."""
     return min((ORDERS[total.op].period for total in nest.reductions if total.op in ORDERS), default=None)
 
 
@@ -121,7 +121,7 @@ def _warps(nest: LoopNest, few: bool) -> int:
 
 
 def _block(extents: Sequence[int], least: int, most: int) -> int:
-    """The largest power of two in that range that pads the extents by little more than the best one does."""
+    """Return the largest power of two in that range that pads the extents by little more than the best one does."""
     most = min(power_of_two(max(extents, default=1)), most)
     blocks = [most >> shift for shift in range(most.bit_length()) if most >> shift >= min(least, most)]
     padded = {block: sum(cdiv(extent, block) * block for extent in extents) for block in blocks}

@@ -48,7 +48,7 @@ def number(name: str, given: Any) -> None:
 
 
 def integer(name: str, given: Any) -> int:
-    """Its value, which is then fixed, also under dynamic shapes."""
+    """Return its value, which is then fixed, also under dynamic shapes."""
     whole_tensor = isinstance(given, Tensor) and given.numel() == 1 and given.dtype in (torch.int32, torch.int64)
     if isinstance(given, bool) or not (whole_tensor or isinstance(given, Integral | torch.SymInt)):
         raise TypeError(f"{name} must be an integer, not {type(given).__name__}")

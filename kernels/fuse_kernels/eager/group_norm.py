@@ -12,7 +12,7 @@ from fuse_kernels.ops.image.group_norm import GroupNorm
 
 
 def apply_group_norm_silu(x: Tensor, norm: nn.Module, activation: Callable[[Tensor], Tensor]) -> Tensor:
-    """`activation(norm(x))`, fused if it is an affine GroupNorm and a SiLU on a supported GPU with no gradient.
+    """Return `activation(norm(x))`, fused if it is an affine GroupNorm and a SiLU on a supported GPU with no gradient.
 
     The fused result is contiguous and rounded once. In every other case the two modules are simply called.
     """

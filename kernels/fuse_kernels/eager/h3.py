@@ -22,7 +22,8 @@ F16, F32 = torch.float16, torch.float32
 def try_qk_norm_rope_exact(
     q: Tensor, k: Tensor, rotary_pos_emb: tuple[Tensor, Tensor], eps: float
 ) -> tuple[Tensor, Tensor] | None:
-    """`F.rms_norm` of each head in fp32 with no weight, then a half-split rotation of its first 48 channels in fp16.
+    """Return `F.rms_norm` of each head in fp32 with no weight, then a half-split rotation of its first 48 channels in
+    fp16.
 
     `q` and `k` are fp16 [B, S, H, 64] with a last stride of 1. The cosines and sines are contiguous fp16 [B, S, 1, 48].
     """
@@ -37,7 +38,7 @@ def try_qk_norm_rope_exact(
 
 
 def try_scaled_residual_exact(residual: Tensor, branch: Tensor, scale: Tensor) -> Tensor | None:
-    """`residual + branch * scale`, all contiguous: fp32 and fp16 [..., 2048], and fp32 [2048]."""
+    """Return `residual + branch * scale`, all contiguous: fp32 and fp16 [..., 2048], and fp32 [2048]."""
     if not (_may_run(residual, branch, scale) and all(x.is_contiguous() for x in (residual, branch, scale))):
         return None
     shape = (*residual.shape[:-1], HIDDEN)
@@ -70,7 +71,7 @@ H3_VAE_OPERATOR_TABLE = tuple(
 
 
 def resolve_h3_vae_operators(device: torch.device) -> H3VAEOperatorSet | None:
-    """The first entry of `H3_VAE_OPERATOR_TABLE` that supports `device`. With no index, that is device 0."""
+    """Return the first entry of `H3_VAE_OPERATOR_TABLE` that supports `device`. With no index, that is device 0."""
     return next((entry for entry in H3_VAE_OPERATOR_TABLE if entry.supports(device)), None)
 
 

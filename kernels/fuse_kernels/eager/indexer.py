@@ -21,7 +21,7 @@ LARGEST_FP8, SMALLEST_MAXIMUM, SCALE_BYTES = 448.0, 1e-4, 4
 def fused_k_indexer_norm_rope(
     k_input: Tensor, weight: Tensor, bias: Tensor, eps: float, cos_sin_cache: Tensor, positions: Tensor
 ) -> Tensor:
-    """LayerNorm of `k_input` [tokens, width], then RoPE on its leading channels as neighbours; rounded once.
+    """Return the LayerNorm of `k_input` [tokens, width], with RoPE on its leading channels as neighbours, rounded once.
 
     A position outside the table makes those channels of its token NaN.
     """
@@ -40,7 +40,7 @@ def fused_k_indexer_norm_rope_store(
     positions: Tensor,
     page_size: int,
 ) -> None:
-    """The same keys, quantised to fp8 with a scale each, into the slots `out_cache_loc` of `cache`.
+    """Quantise the same keys to fp8 with a scale each, and store them in the slots `out_cache_loc` of `cache`.
 
     A row of `cache` is a page: the key bytes of its `page_size` slots, then their fp32 scales. A slot that is
     negative or past the end is skipped.
@@ -62,7 +62,7 @@ def fused_k_indexer_norm_rope_store(
 def _checked(
     k_input: Tensor, weight: Tensor, bias: Tensor, eps: float, cos_sin_cache: Tensor, positions: Tensor
 ) -> list[Tensor]:
-    """The inputs of a program."""
+    """Return the inputs of a program."""
     checks.tensor("k_input", k_input, k_input, ("tokens", "width"))
     checks.tensor("weight", weight, k_input, k_input.shape[1:], [torch.float32])
     checks.tensor("bias", bias, k_input, k_input.shape[1:], [torch.float32])
@@ -90,7 +90,7 @@ def _store(cache: Tensor, inputs: list[Tensor], eps: float, page_size: int) -> N
 
 
 def _last_of_each(slots: Tensor) -> Tensor:
-    """The slots, with padding in place of each that a later token has too."""
+    """Return the slots, with padding in place of each that a later token has too."""
     ordered, tokens = slots.sort(stable=True)
     following = torch.cat([ordered[1:], ordered.new_full([1], -1)])[: slots.shape[0]]
     return slots.scatter(0, tokens, ordered.masked_fill(ordered == following, -1))

@@ -17,7 +17,7 @@ from . import checks
 
 
 def available(x: Tensor) -> bool:
-    """Whether the functions here run their kernels on `x`. Where they do not, they run plain PyTorch."""
+    """Return whether the functions here run their kernels on `x`. Where they do not, they run plain PyTorch."""
     if torch.compiler.is_compiling():  # a compiler does better with the plain form, where it sees the neighbours
         return False
     fits = x.dtype in FLOATS and x.ndim > 0 and x.numel() > 0 and math.prod(x.shape[:-1]) <= MOST_ROWS
@@ -25,7 +25,10 @@ def available(x: Tensor) -> bool:
 
 
 def residual_gate_add(residual: Tensor, update: Tensor, gate: Tensor) -> Tensor:
-    """`residual + update * gate`, with both of its roundings. `gate` broadcasts to the shape of the other two."""
+    """Return `residual + update * gate`, with both of its roundings.
+
+    `gate` broadcasts to the shape of the other two.
+    """
     checks.tensor("residual", residual, residual)
     checks.tensor("update", update, residual, residual.shape, [residual.dtype])
     checks.tensor("gate", gate, residual, None, [residual.dtype])
@@ -40,7 +43,7 @@ def residual_gate_add(residual: Tensor, update: Tensor, gate: Tensor) -> Tensor:
 
 
 def zero_centered_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """`rms(x) * (1 + weight)` over the last axis, in fp32 and rounded once."""
+    """Return `rms(x) * (1 + weight)` over the last axis, in fp32 and rounded once."""
     _check_norm(x, weight, eps)
     if not _runs_kernel(x, weight):
         return (_unit(x, eps) * (1 + weight.float())).to(x.dtype).contiguous()
@@ -48,7 +51,9 @@ def zero_centered_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """`weight * rms(x) * silu(gate)` over the last axis, rounded to `x`'s dtype after the norm and each product."""
+    """Return `weight * rms(x) * silu(gate)` over the last axis, rounded to `x`'s dtype after the norm
+    and each product.
+    """
     _check_norm(x, weight, eps)
     checks.tensor("gate", gate, x, x.shape, [*FLOATS, torch.float64])
     if not _runs_kernel(x, weight, gate):
@@ -65,7 +70,7 @@ class SwiGLU7(nn.Module):
     def forward_native(
         x: Tensor, alpha: float = 1.702, limit: float = 7.0, out_dtype: torch.dtype | None = None
     ) -> Tensor:
-        """The plain, differentiable form."""
+        """This is the plain, differentiable form."""
         gate, linear = x.float()[..., 0::2].clamp(max=limit), x.float()[..., 1::2].clamp(-limit, limit)
         return (gate * torch.sigmoid(alpha * gate) * (linear + 1)).to(out_dtype or x.dtype).contiguous()
 

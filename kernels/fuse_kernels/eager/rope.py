@@ -30,7 +30,7 @@ def fused_inplace_qknorm_rope(
     head_dim: int = 0,
     rope_dim: int = 0,
 ) -> None:
-    """RMSNorm of each head of `q` and `k`, both [tokens, heads, width], then RoPE; in place, and rounded once.
+    """Apply RMSNorm and then RoPE to each head of `q` and `k`, both [tokens, heads, width], in place and rounded once.
 
     A row of `cos_sin_cache` holds cosines, then as many sines, and turns the leading channels: as halves if
     `is_neox`, otherwise as neighbours. A position outside the table makes those channels of its token NaN.
@@ -54,7 +54,7 @@ def fused_inplace_qknorm_rope(
 
 
 def turned_width(x: Tensor, cos_sin_cache: Tensor, positions: Tensor) -> int:
-    """Checks the table and the positions for `x`, whose first axis is the tokens."""
+    """Check the table and the positions for `x`, whose first axis is the tokens."""
     checks.tensor("cos_sin_cache", cos_sin_cache, x, ("positions", "rope_dim"), [torch.float32])
     checks.tensor("positions", positions, x, x.shape[:1], POSITIONS)
     width, turned = operator.index(x.shape[-1]), operator.index(cos_sin_cache.shape[1])
@@ -85,21 +85,21 @@ def _run(q: Tensor, k: Tensor, inputs: list[Tensor], width: int, turned: int, ha
 
 
 def lane_runs(width: int, turned: int, halves: bool) -> list[tuple[str, str]]:
-    """The lanes of each pair's two sides and of the rest, each with its variable."""
+    """Return the lanes of each pair's two sides and of the rest, each with its variable."""
     j, rest = f"j{turned // 2}", f"j{width - turned}"
     runs = [(j, j), (f"{j} + {turned // 2}", j)] if halves else [(f"2 * {j}", j), (f"2 * {j} + 1", j)]
     return runs + [(f"{rest} + {turned}", rest)] * (turned < width)
 
 
 def rotated(normed: list[str], turned: int) -> list[str]:
-    """The value of each run. The table is x2, and has n3 rows; the positions are x3, and the token is i."""
+    """Return the value of each run. The table is x2, and has n3 rows; the positions are x3, and the token is i."""
     cos, sin = (f"x2[within(x3[i], n3), j{turned // 2} + {first}]" for first in (0, turned // 2))
     a, b, *rest = normed
     return [f"{a} * {cos} - {b} * {sin}", f"{b} * {cos} + {a} * {sin}", *rest]
 
 
 def _norm_rope(place: int, source: str, width: int, turned: int, halves: bool, eps: float) -> str:
-    """The loop nest that reads `source` and writes the output at `place`."""
+    """Return the loop nest that reads `source` and writes the output at `place`."""
     runs = lane_runs(width, turned, halves)
     squares = " + ".join(f"sum({source}[i, h, {at}] * {source}[i, h, {at}], {over})" for at, over in runs)
     values = rotated([f"{source}[i, h, {at}] * (r * x{place}[{at}])" for at, _ in runs], turned)

@@ -86,7 +86,7 @@ class Index(_Keyed):
         return Index({term: factor for term, factor in self.terms.items() if term not in terms}, self.constant)
 
     def bounds(self) -> tuple[Size, Size] | None:
-        """The least and the greatest value, or None if data could make it anything."""
+        """Return the least and the greatest value, or None if data could make it anything."""
         low = high = self.constant
         for term, factor in self.terms.items():
             if (greatest := _greatest(term)) is None:
@@ -110,7 +110,7 @@ Part: TypeAlias = Var | Index | Value
 
 
 def _greatest(term: Var | Value) -> Size | None:
-    """Of a term that is never negative."""
+    """Return the greatest value of a term that is never negative."""
     if isinstance(term, Var):
         return term.extent - 1
     if term.op in BOUNDED or term.op == "remainder":
@@ -134,7 +134,7 @@ def children(part: Part) -> list[Part]:
 
 
 def walk(roots: Iterable[Part], enter: Callable[[Value], bool] = lambda _: True) -> Iterator[Value]:
-    """Each value once, after those that it is made of."""
+    """Yield each value once, after those that it is made of."""
     seen: set[Part] = set()
 
     def visit(part: Part) -> Iterator[Value]:
@@ -150,7 +150,7 @@ def walk(roots: Iterable[Part], enter: Callable[[Value], bool] = lambda _: True)
 
 
 def substitute(part: Any, known: Mapping[Var, Index]) -> Any:
-    """An index or a value, with indices in place of some of its free variables."""
+    """Return an index or a value, with indices in place of some of its free variables."""
     done: dict[Any, Any] = {}
 
     def visit(item: Any, replaced: frozenset[Var]) -> Any:
@@ -182,7 +182,7 @@ class Store:
 
     @property
     def place(self) -> Value:
-        """The load that would read what this writes."""
+        """Return the load that would read what this writes."""
         return Value("load", self.tensor, *self.index)
 
 
@@ -204,7 +204,7 @@ class LoopNest:
 
     @property
     def gathers(self) -> list[Value]:
-        """The loads at an index from data."""
+        """Return the loads at an index from data."""
         return [load for load in self.loads if any(part.op in BOUNDED for part in walk([load]))]
 
     @property

@@ -112,7 +112,7 @@ class Writer:
 
 
 def parse(text: str, sizes: Sequence[Size]) -> Program:
-    """Raises ValueError on anything but a row program. Its tensors are their names."""
+    """Raise ValueError on anything but a row program. Its tensors are their names."""
     try:
         statements = ast.parse(text.replace(LINE_BREAK, "\n")).body
     except SyntaxError as error:

@@ -114,7 +114,7 @@ class RowsInPlace(Rows):
 
 
 def _fault(nest: LoopNest, tensors: dict[str, Tensor]) -> str | None:
-    """Why the loop nest could touch memory outside its tensors."""
+    """Return why the loop nest could touch memory outside its tensors."""
     if math.prod(hint(var.extent) for var in nest.rows) > MOST_ROWS:
         return f"it has over {MOST_ROWS} rows"
     if any(str(store.tensor)[0] != "y" for store in nest.stores):

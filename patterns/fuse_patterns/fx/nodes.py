@@ -32,7 +32,7 @@ NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.
 
 
 def fake(node: Any) -> Any:
-    """A node's fake tensor or symbol. Any other argument stands for itself."""
+    """Return a node's fake tensor or symbol. Any other argument stands for itself."""
     return node.meta.get("val") if isinstance(node, Node) else node
 
 
@@ -45,7 +45,7 @@ def is_number(argument: Any) -> bool:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """An ATen call's arguments by name, defaults included."""
+    """Return an ATen call's arguments by name, defaults included."""
     defaults = _defaults(node.target)
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
@@ -57,21 +57,24 @@ def _defaults(overload: Any) -> dict[str, Any]:
 
 
 def numel(node: Node) -> int:
-    """At the first call. For an op with several results, that of its first argument; 0 if it depends on the data."""
+    """Return its elements at the first call, or 0 if they depend on the data.
+
+    An op with several results has its first argument's.
+    """
     if not is_tensor(node):
         return numel(source(node)) if node.args and isinstance(node.args[0], Node) else 0
     return math.prod(hint(size) or 0 for size in fake(node).shape)
 
 
 def source(node: Node) -> Node:
-    """The first argument, for the many ops that have one tensor to work on."""
+    """Return the first argument, for the many ops that have one tensor to work on."""
     first = node.args[0]
     assert isinstance(first, Node), node
     return first
 
 
 def users(node: Node) -> list[Node]:
-    """The nodes that read its data."""
+    """Return the nodes that read its data."""
     return [user for user in node.users if user.target not in SIZE_QUERIES]
 
 
@@ -88,7 +91,7 @@ def is_cast(node: Node) -> bool:
 
 
 def is_noop(node: Node) -> bool:
-    """Whether the node has the values, shape and dtype of its first argument: `clone`, `/ 1.0`, an empty pad."""
+    """Return whether the node has the values, shape and dtype of its first argument: `clone`, `/ 1.0`, an empty pad."""
     if not (node.op == "call_function" and node.args and is_tensor(node) and is_tensor(node.args[0])):
         return False
     result, given = fake(node), fake(node.args[0])
@@ -109,14 +112,14 @@ def is_noop(node: Node) -> bool:
 
 
 def memory_of(node: Node) -> Node:
-    """The node whose memory it views, or itself."""
+    """Return the node whose memory it views, or itself."""
     while is_view(node):
         node = source(node)
     return node
 
 
 def may_share_memory_with(node: Node) -> Node:
-    """The node whose memory it may be in once Inductor has dropped the copies that change nothing."""
+    """Return the node whose memory it may be in once Inductor has dropped the copies that change nothing."""
     while True:
         if node.target in WHOLE_COPIES and same_shape(fake(node.args[1]).shape, fake(node).shape):
             node = node.args[1]  # type: ignore[assignment]
@@ -127,14 +130,16 @@ def may_share_memory_with(node: Node) -> Node:
 
 
 def depends_on_data(node: Node) -> bool:
-    """Whether a size, a stride or an argument of the call comes from `item()` or the like, and so has no hint."""
+    """Return whether a size, a stride or an argument of the call comes from `item()` or the like, and so
+    has no hint.
+    """
     values = [fake(given) for given in (node, *node.all_input_nodes)]
     sizes = [size for given in values if isinstance(given, torch.Tensor) for size in (*given.shape, *given.stride())]
     return any(hint(size) is None for size in (*sizes, *(given for given in values if isinstance(given, torch.SymInt))))
 
 
 def is_widening(node: Node) -> bool:
-    """A cast from a 16-bit float to fp32, which changes no value."""
+    """Return whether it casts a 16-bit float to fp32, which changes no value."""
     narrow = (torch.float16, torch.bfloat16)
     return is_cast(node) and fake(node).dtype == torch.float32 and fake(source(node)).dtype in narrow
 
@@ -146,32 +151,32 @@ def without_noops(node: Node) -> Node:
 
 
 def same_values(node: Node) -> Node:
-    """The earliest node with these values, in any dtype."""
+    """Return the earliest node with these values, in any dtype."""
     while is_noop(node) or is_widening(node):
         node = source(node)
     return node
 
 
 def is_view(node: Node) -> bool:
-    """Whether the result shares its first argument's memory."""
+    """Return whether the result shares its first argument's memory."""
     if node.target is operator.getitem:
         return is_view(source(node))
     return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
 
 
 def is_fusible(node: Node) -> bool:
-    """Whether Inductor would generate code for it that can share a kernel with a norm."""
+    """Return whether Inductor would generate code for it that can share a kernel with a norm."""
     return node.target in CASTS or node.target in COPIES or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def is_generated(node: Node) -> bool:
-    """Whether Inductor writes its kernel, as it does for reductions too, and so could join other work to it."""
+    """Return whether Inductor writes its kernel, as it does for reductions too, and so could join other work to it."""
     node = source(node) if node.target is operator.getitem else node
     return is_fusible(node) or getattr(node.target, "overloadpacket", None) in GENERATED
 
 
 def readers(node: Node) -> Iterator[Node]:
-    """The users that do something with the values, looking through views and identities."""
+    """Yield the users that do something with the values, looking through views and no-ops."""
     for user in users(node):
         if is_view(user) or is_noop(user):
             yield from readers(user)
@@ -180,7 +185,7 @@ def readers(node: Node) -> Iterator[Node]:
 
 
 def escapes(node: Node) -> bool:
-    """Whether its memory, and so its strides and aliasing, can be seen: by the caller, or by a foreign op."""
+    """Return whether its memory, and so its strides and aliasing, can be seen: by the caller, or by a foreign op."""
     return any(sees_memory(user) or (is_view(user) and escapes(user)) for user in node.users)
 
 
@@ -201,7 +206,7 @@ def sees_memory(node: Node) -> bool:
 
 
 def dependents(nodes: Iterable[Node], before: Node, limit: int = 96, gone: Collection[Node] = ()) -> set[Node] | None:
-    """The nodes ahead of `before`, and not `gone`, that depend on `nodes`; or None if there are over `limit`."""
+    """Return the nodes ahead of `before`, and not `gone`, that depend on `nodes`; or None if there are over `limit`."""
     found: set[Node] = set()
     pending = list(nodes)
     while pending:
@@ -215,7 +220,7 @@ def dependents(nodes: Iterable[Node], before: Node, limit: int = 96, gone: Colle
 
 
 def ancestors(nodes: Iterable[Node], within: Callable[[Node], bool] = lambda _: True) -> set[Node]:
-    """`nodes`, and those that they are computed from by a way that stays `within`."""
+    """Return `nodes`, and those that they are computed from by a way that stays `within`."""
     found = set(nodes)
     pending = list(found)
     while pending:
@@ -226,13 +231,13 @@ def ancestors(nodes: Iterable[Node], within: Callable[[Node], bool] = lambda _: 
 
 
 def comes_from(node: Node, others: Collection[Node]) -> bool:
-    """Whether it is one of `others`, or computed from one."""
+    """Return whether it is one of `others`, or computed from one."""
     first = min(others, default=node)
     return not ancestors([node], lambda given: given >= first).isdisjoint(others)
 
 
 def can_wait(results: Collection[Node], inputs: Iterable[Node], until: Node, gone: Collection[Node] = ()) -> bool:
-    """Whether an op at `until` that reads `inputs` can supply `results`, whose users then move behind it."""
+    """Return whether an op at `until` that reads `inputs` can supply `results`, whose users then move behind it."""
     moved = dependents(results, until, gone=gone)
     if moved is None or any(node.is_impure() for node in moved):
         return False

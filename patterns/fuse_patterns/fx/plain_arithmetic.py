@@ -28,12 +28,12 @@ ROUNDING_ONCE = {
 
 
 def single(number: float) -> float:
-    """The nearest fp32."""
+    """Return the nearest fp32."""
     return struct.unpack("f", struct.pack("f", number))[0] if abs(number) < 2**127 else math.copysign(math.inf, number)
 
 
 def is_plain(node: Node) -> bool:
-    """Of an ATen call."""
+    """Return whether an ATen call has one possible result, whoever computes it."""
     packet = getattr(node.target, "overloadpacket", None)
     if is_view(node) or packet in MOVING:
         given = arguments(node) if packet in (aten.index_put, aten._unsafe_index_put, aten.scatter) else {}
@@ -51,7 +51,7 @@ def is_plain(node: Node) -> bool:
 
 
 def is_power_of_two(number: Any) -> bool:
-    """One whose reciprocal is a normal number in every dtype."""
+    """Return whether it is a power of two whose reciprocal is a normal number in every dtype."""
     return is_number(number) and 2**-14 <= abs(number) <= 2**14 and math.frexp(abs(number))[0] == 0.5
 
 
@@ -60,7 +60,7 @@ def _is_float(node: Any) -> bool:
 
 
 def _fits(operand: Any, dtype: torch.dtype) -> bool:
-    """Whether it is the same in `dtype` as in fp32. Devices differ in which of the two they make of a scalar."""
+    """Return whether it is the same in `dtype` as in fp32. Devices differ in which of the two they make of a scalar."""
     if is_number(operand):
         fraction = math.frexp(operand)[0] * 2 ** DIGITS.get(dtype, 0)
         return dtype not in DIGITS or operand == 0 or (2**-14 <= abs(operand) <= 2**15 and fraction.is_integer())

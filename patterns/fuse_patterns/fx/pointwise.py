@@ -87,7 +87,7 @@ def rounded(expression: Expression, like: Node) -> Expression:
 
 
 def arithmetic(node: Node) -> Expression | None:
-    """What one node computes from its argument nodes, or None if that is nothing that a formula can say."""
+    """Return what one node computes from its argument nodes, or None if that is nothing that a formula can say."""
     if not (is_tensor(node) and fake(node).is_floating_point() and fake(node).itemsize > 1):
         return None
     if is_noop(node) or is_widening(node):
@@ -123,12 +123,12 @@ def bind(expression: Expression, known: Mapping[Any, Expression]) -> Expression:
 
 
 def function_of(expression: Expression | None) -> str | None:
-    """The outermost function, roundings aside."""
+    """Return the outermost function, roundings aside."""
     return getattr(unrounded(expression), "function", None)
 
 
 def unrounded(expression: Any) -> Any:
-    """The algebra alone."""
+    """Return the expression without its roundings."""
     if not isinstance(expression, Call):
         return expression
     if expression.function in ROUNDINGS.values():
@@ -137,7 +137,7 @@ def unrounded(expression: Any) -> Any:
 
 
 def alike(expression: Any, pattern: Any) -> bool:
-    """Equality up to the operand order of sums and products."""
+    """Return whether they are equal up to the operand order of sums and products."""
     if not (isinstance(expression, Call) and isinstance(pattern, Call)):
         return bool(expression == pattern)
     orders = [expression.args] + [expression.args[::-1]] * (pattern.function in ("add", "mul"))
@@ -145,7 +145,10 @@ def alike(expression: Any, pattern: Any) -> bool:
 
 
 def lift(node: Node, known: Mapping[Node, Expression], inner: set[Node], depth: int = 8) -> Expression:
-    """`node` in terms of the `known` nodes. What does not come from them stays a node; the rest joins `inner`."""
+    """Return `node` in terms of the `known` nodes.
+
+    What does not come from them stays a node; the rest joins `inner`.
+    """
     if node in known:
         return known[node]
     step = arithmetic(node) if depth else None
@@ -159,12 +162,12 @@ def lift(node: Node, known: Mapping[Node, Expression], inner: set[Node], depth: 
 
 
 def operand(node: Node, full: Sequence[Size], views: Views) -> Operand:
-    """`node`, which broadcasts to `full`, as the op sees it when `views` lead from `full` to the op's axes."""
+    """Return `node`, which broadcasts to `full`, as the op sees it when `views` lead from `full` to the op's axes."""
     return Operand(node, carry(fake(node).shape, full, views))
 
 
 def render(statements: Sequence[Expression], operands: list[Operand]) -> str:
-    """The text of a formula. Operands that are not yet in `operands` are appended to it."""
+    """Return the text of a formula. Operands that are not yet in `operands` are appended to it."""
 
     def text(expression: Expression, binding: int = 0) -> str:
         if isinstance(expression, Operand):

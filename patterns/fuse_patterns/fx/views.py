@@ -66,7 +66,7 @@ def simplified(views: Sequence[View]) -> Views:
 
 
 def channels_second(shape: Sequence[Size], axes: Sequence[int]) -> Views:
-    """The views that make one axis, dimension 1, of these adjacent axes."""
+    """Return the views that make one axis, dimension 1, of these adjacent axes."""
     first, merged = axes[0], (*shape[: axes[0]], math.prod(shape[axis] for axis in axes), *shape[axes[-1] + 1 :])
     views = [View("reshape", tuple(shape), merged)]
     if first == 0 or len(merged) == 2:  # rows become positions, so that a program can take several
@@ -99,7 +99,7 @@ def blocks(given: Sequence[Size], shape: Sequence[Size]) -> list[tuple[slice, sl
 
 
 def carry(shape: Sequence[Size], full: Sequence[Size], views: Views) -> Views:
-    """What to do to an operand of `shape`, which broadcasts to `full`, so that it still does after `views`."""
+    """Return what to do to an operand of `shape`, which broadcasts to `full`, so that it still does after `views`."""
     if not views:
         return ()
     now = (1,) * (len(full) - len(shape)) + tuple(shape)
@@ -123,7 +123,10 @@ def carry(shape: Sequence[Size], full: Sequence[Size], views: Views) -> Views:
 
 
 def keeps_channels(views: Views) -> bool:
-    """Whether the axis that ends as dimension 1 was an axis of its own all along. If so, no move needs a copy."""
+    """Return whether the axis that ends as dimension 1 was an axis of its own all along.
+
+    If so, no move needs a copy.
+    """
     if not views:
         return True
     shape = views[-1].shape

@@ -35,7 +35,7 @@ class Chain:
     length: int = 0
 
     def then(self, user: Node) -> "Chain | None":
-        """The chain with one more node, if that is a view, a cast, a scale or a shift."""
+        """Return the chain with one more node, if that is a view, a cast, a scale or a shift."""
         longer = replace(self, end=user, nodes=self.nodes | {user}, length=self.length + 1)
         if view := view_of(user):
             return replace(longer, views=simplified((view.inverse(), *self.views)))
@@ -65,7 +65,7 @@ class Chain:
 
 
 def to_silu(chain: Chain) -> Chain | None:
-    """The chain continued to a SiLU. Values on the way may have other users."""
+    """Return the chain continued to a SiLU. Values on the way may have other users."""
     pending, seen = [chain], set()
     while pending:
         chain = pending.pop(0)

@@ -35,7 +35,7 @@ class Placement:
     tail: int = 0  # their number of frames, or 0 for all
 
     def padded(self, node: Node) -> "Placement | None":
-        """With the pad `node` too, if it pads only position axes that have no padding yet."""
+        """Return the placement with the pad `node` too, if that pads only position axes that have no padding yet."""
         given, mode = arguments(node), PAD_MODES[node.target]
         widths, kept = list(given["pad" if mode == "z" else "padding"]), self.history_frames
         front = 2 * (len(self.modes) - 1)
@@ -53,7 +53,7 @@ class Placement:
         return replace(self, end=node, nodes=nodes, history_frames=kept, pad=tuple(pad), modes="".join(modes))
 
     def _history_left(self, width: Node | int) -> int:
-        """The fixed number of cached frames that remain if this width in front can only crop them. Otherwise 0.
+        """Return the fixed number of cached frames that remain if this width in front can only crop them. Otherwise 0.
 
         A causal convolution pads by `2 - frames`, which is such a width once the cache's length is symbolic.
         """
@@ -65,7 +65,9 @@ class Placement:
 
 
 def _frames(node: Node, of: Node) -> tuple[int, int] | None:
-    """If `node` slices the frames of `of` at a fixed distance from either end: (count, 0 for first or -1 for last)."""
+    """If `node` slices the frames of `of` at a fixed distance from an end, return their count, and 0 for first or -1
+    for last.
+    """
     if node.target is not aten.slice.Tensor or without_noops(source(node)) is not of:
         return None
     given, frames = arguments(node), fake(of).shape[FRAMES]
@@ -84,7 +86,7 @@ def _frames(node: Node, of: Node) -> tuple[int, int] | None:
 
 
 def _edge(piece: Node, of: Node, side: int) -> set[Node] | None:
-    """The nodes by which `piece` repeats the first or last frame of `of`."""
+    """Return the nodes by which `piece` repeats the first or last frame of `of`."""
     nodes = set()
     while piece is not of and (is_noop(piece) or piece.target in (aten.repeat.default, aten.expand.default)):
         nodes.add(piece)
@@ -94,7 +96,7 @@ def _edge(piece: Node, of: Node, side: int) -> set[Node] | None:
 
 
 def _joined(start: Placement, cat: Node) -> Placement | None:
-    """`cat([history, result])` along the frames, or the result between copies of its own first and last frame."""
+    """Match `cat([history, result])` along the frames, or the result between copies of its own first and last frame."""
     result, given = start.end, arguments(cat)
     pieces = given["tensors"]
     places = [i for i, piece in enumerate(pieces) if without_noops(piece) is result]
@@ -114,14 +116,14 @@ def _joined(start: Placement, cat: Node) -> Placement | None:
 
 
 def _consumers(node: Node) -> list[Node]:
-    """Its users, looking through the identities that nobody else can see."""
+    """Return its users, looking through the no-ops that nobody else can see."""
     return [
         last for user in users(node) for last in (_consumers(user) if is_noop(user) and not escapes(user) else [user])
     ]
 
 
 def _through(start: Placement, node: Node) -> Placement | None:
-    """The placement that begins with `node`, with the pads that follow it."""
+    """Return the placement that begins with `node`, with the pads that follow it."""
     if node.target is aten.cat.default:
         found = _joined(start, node)
     else:

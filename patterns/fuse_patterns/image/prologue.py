@@ -113,13 +113,13 @@ class _Walk:
 
 
 def plain_input(node: Node, views: Views) -> Sum:
-    """No sum: only the views, identities and widening casts in front are taken in."""
+    """Return an input with no sum. Only the views, no-ops and widening casts in front are taken in."""
     node, views, passed = _looked_through(node, views)
     return Sum(Operand(node, views), nodes=frozenset(passed))
 
 
 def sum_before(node: Node, views: Views, site: Collection[Node]) -> Sum | None:
-    """The sum that `node` holds, which the nodes of `site` read. `views` lead from its axes to the op's."""
+    """Return the sum that `node` holds, which the nodes of `site` read. `views` lead from its axes to the op's."""
     top, views, _ = _looked_through(node, views)
     if not (has_bias(top) or _is_step(top)) or fake(top).dtype not in FLOATS:
         return None

@@ -26,12 +26,12 @@ class ImageSite:
 
     @property
     def end(self) -> Node:
-        """The node that the op's first result replaces."""
+        """Return the node that the op's first result replaces."""
         return self.placement.end if self.placement else self.chain.end
 
     @property
     def views(self) -> Views:
-        """From the axes of `end` to the op's."""
+        """These views lead from the axes of `end` to the op's."""
         return () if self.placement else self.chain.views
 
     @property
@@ -40,7 +40,7 @@ class ImageSite:
 
     @property
     def shared(self) -> bool:
-        """Whether a value inside the core has a user outside, for which the core must still be computed."""
+        """Return whether a value inside the core has a user outside, for which the core must still be computed."""
         return is_shared(self.chain)
 
     @property
@@ -59,7 +59,7 @@ def _operands(expressions: Iterable[Expression]) -> list[Operand]:
 def with_neighbours(
     input: Node, views: Views, chain: Chain, viewed: Chain, tails: bool = True
 ) -> tuple[Sum, Chain, Placement | None]:
-    """What can be absorbed around a core from `input` to `chain.end`, of which `viewed.end` is the last view.
+    """Return what can be absorbed around a core from `input` to `chain.end`, of which `viewed.end` is the last view.
 
     A neighbour is left out if one of the op's operands would have to wait for one of its results. `tails` says
     whether the op can return a result a second time, for other readers than its placement.

@@ -15,7 +15,7 @@ INTO_CHUNKS = {aten.split.Tensor, aten.split_with_sizes.default}
 
 
 def _origin(chunk: Node) -> tuple[Node, int] | None:
-    """The tensor of which `chunk` is a run of frames, and the first of those frames."""
+    """Return the tensor of which `chunk` is a run of frames, and the first of those frames."""
     chunk = same_values(chunk)
     cut = source(chunk) if chunk.target is operator.getitem else chunk
     if cut.target not in (*INTO_CHUNKS, aten.slice.Tensor):
@@ -42,7 +42,7 @@ def _norm_behind(piece: Node) -> Norm | None:
 
 
 def joined(norm: Norm) -> Norm | None:
-    """The norm of the whole tensor, if `norm` is that of one of its chunks."""
+    """Return the norm of the whole tensor, if `norm` is that of one of its chunks."""
     cat = next((reader for reader in readers(norm.result) if reader.target is aten.cat.default), None)
     if not norm.groups or cat is None or arguments(cat)["dim"] % fake(cat).ndim != FRAMES:
         return None

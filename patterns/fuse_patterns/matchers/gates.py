@@ -17,7 +17,7 @@ REACH = 8  # nodes
 
 
 def computed(node: Node) -> Node:
-    """The node whose arithmetic gave these values."""
+    """Return the node whose arithmetic gave these values."""
     while is_cast(node) or is_noop(node) or view_of(node):
         node = source(node)
     return node
@@ -30,7 +30,7 @@ def _pointwise_inputs(node: Node, depth: int = REACH) -> set[Node]:
 
 
 def is_residual_sum(node: Node) -> bool:
-    """Whether it adds or subtracts two tensors as large as itself."""
+    """Return whether it adds or subtracts two tensors as large as itself."""
     if not (can_follow(node) and function_of(arithmetic(node)) in ("add", "sub") and fake(node).ndim > 1):
         return False
     whole = [given for given in data_inputs(node) if spans(fake(given).shape, fake(node).shape)]
@@ -38,7 +38,9 @@ def is_residual_sum(node: Node) -> bool:
 
 
 def is_gated_sum(node: Node) -> bool:
-    """`r + g * x`: one side is a product and the other is not, nor is the product a function of the other."""
+    """Match `r + g * x`, where one side is a product and the other is not, nor is the product a function
+    of the other.
+    """
     if node.target not in (aten.add.Tensor, aten.sub.Tensor, aten.addcmul.default) or not is_residual_sum(node):
         return False
     sides = unrounded(arithmetic(node)).args
@@ -53,7 +55,10 @@ def is_gated_sum(node: Node) -> bool:
 
 
 def _is_product(node: Node) -> bool:
-    """One that only this sum needs. A residual that happens to be a product has other users."""
+    """Return whether it is a product that only this sum needs.
+
+    A residual that happens to be a product has other users.
+    """
     return function_of(arithmetic(node)) == "mul" and len(users(node)) == 1
 
 
@@ -65,7 +70,7 @@ def _onwards(node: Node, passes: Callable[[Node], bool], depth: int = REACH) -> 
 
 
 def _is_bound(node: Node, function: str) -> bool:
-    """A `min` or a `max` with a number or a 0-d tensor."""
+    """Return whether it is a `min` or a `max` with a number or a 0-d tensor."""
     bounded = function_of(arithmetic(node)) == function and node.target is not aten.relu.default
     return bounded and sum(is_tensor(given) and fake(given).ndim > 0 for given in node.all_input_nodes) == 1
 
@@ -75,7 +80,7 @@ def _multiplies(node: Node) -> bool:
 
 
 def swiglu_result(node: Node) -> Node | None:
-    """If `node` caps a gate that is activated and then multiplies a clamped tensor: that product."""
+    """Match `silu(node) * clamp(u)`, where `node` is `min(g, limit)`, and return that product."""
     if not (_is_bound(node, "min") and can_follow(node)):
         return None
 

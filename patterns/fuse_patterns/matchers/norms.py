@@ -52,7 +52,7 @@ def _group_norm(node: Node) -> Norm | None:
 
 
 def _last_axes_norm(node: Node) -> Norm | None:
-    """LayerNorm or RMSNorm as one operator."""
+    """Match a LayerNorm or an RMSNorm that is one operator."""
     given, result = arguments(node), output(node, 0)
     eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
     if result is None or not is_number(eps):

@@ -48,7 +48,9 @@ def _through_splits(node: Node) -> list[Node]:
 
 
 def _factors(terms: list[Node], multiplied: bool, way: set[Node]) -> dict[Node, bool]:
-    """The tensors of which some elements are factors of a term, and whether that is by a choice among their lanes."""
+    """Return the tensors of which some elements are factors of a term, and whether that is by a choice among their
+    lanes.
+    """
     found: dict[Node, bool] = {}
     pending, seen = [(term, multiplied, False, 0) for term in terms], set()
     while pending:
@@ -68,7 +70,7 @@ def _factors(terms: list[Node], multiplied: bool, way: set[Node]) -> dict[Node, 
 
 
 def _chooses_lanes(node: Node) -> bool:
-    """Whether it selects or reorders along the last axis, or along an axis of 2 just before that."""
+    """Return whether it selects or reorders along the last axis, or along an axis of 2 just before that."""
     if node.target in (aten.slice.Tensor, aten.select.int, *SPLITS):
         dims = [arguments(node)["dim"]]
     elif node.target in (prims.rev.default, aten.flip.default):
@@ -96,7 +98,7 @@ def _viewed_input(product: Node, factor: Node) -> Rotation:
 
 
 def _complex_product(node: Node) -> Rotation | None:
-    """One factor must be made of real numbers in the graph."""
+    """Match `view_as_complex(x) * table`. One factor must be made of real numbers in the graph."""
     if not can_follow(node) or not all(fake(given).is_complex() for given in node.args):
         return None
     made = [given for given in data_inputs(node) if numel(given) == numel(node) and _is_made_of_pairs(given)]
@@ -110,7 +112,7 @@ def _is_made_of_pairs(node: Node) -> bool:
 
 
 def _batched_product(node: Node) -> Rotation | None:
-    """2 x 2 matrices times pairs, by `@` or `einsum`."""
+    """Match 2 x 2 matrices times pairs, by `@` or `einsum`."""
     factors = [factor for factor in data_inputs(node) if numel(factor) == numel(node)] if can_follow(node) else []
     found = [_viewed_input(node, factor) for factor in factors]
     rows = [each for each in found if is_tensor(each.input) and numel(each.input) == numel(node)]
@@ -118,7 +120,7 @@ def _batched_product(node: Node) -> Rotation | None:
 
 
 def _pairs_lanes(node: Node) -> bool:
-    """Whether it is a reshape that takes an axis of 2 out of the last one."""
+    """Return whether it is a reshape that takes an axis of 2 out of the last one."""
     if node.target not in RESHAPES or not fake(source(node)).ndim:
         return False
     sizes, width = [size for size in fake(node).shape if not same(size, 1)], fake(source(node)).shape[-1]
@@ -126,7 +128,7 @@ def _pairs_lanes(node: Node) -> bool:
 
 
 def _matrix_product(node: Node) -> Rotation | None:
-    """`sum(M * x)` over an axis of 2, where x is broadcast along another."""
+    """Match `sum(M * x)` over an axis of 2, where x is broadcast along another."""
     product, dims = source(node), list(arguments(node)["dim"] or ())
     while is_cast(product):
         product = source(product)

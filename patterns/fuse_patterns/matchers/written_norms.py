@@ -55,14 +55,14 @@ class Moment:
 
 
 def _reduced_axes(node: Node) -> list[int]:
-    """The axes that a reduction runs over, or none unless they are adjacent."""
+    """Return the axes that a reduction runs over, or none unless they are adjacent."""
     rank = fake(source(node)).ndim
     axes = sorted(dim % rank for dim in arguments(node)["dim"] or ()) if rank else []
     return axes if axes and axes == list(range(axes[0], axes[-1] + 1)) else []
 
 
 def _functions_of(start: Derived, x: Node, axes: list[int]) -> Iterator[Derived]:
-    """The scalar functions of a statistic that broadcast back over the axes that it was taken along."""
+    """Yield the scalar functions of a statistic that broadcast back over the axes that it was taken along."""
     full = fake(x).shape
     kept = [1 if axis in axes else size for axis, size in enumerate(full)]
     squeezed = [size for axis, size in enumerate(full) if axis not in axes]
@@ -84,7 +84,7 @@ def _functions_of(start: Derived, x: Node, axes: list[int]) -> Iterator[Derived]
 
 
 def _mean(node: Node, x: Node, axes: list[int]) -> Derived | None:
-    """`node` in terms of SUM, if it is the mean of `x` over `axes`."""
+    """Return `node` in terms of SUM, if it is the mean of `x` over `axes`."""
     start = node
     while start.target in RESHAPES or start.target is aten.expand.default or same_values(start) is not start:
         start = source(start)
@@ -101,7 +101,10 @@ def _mean(node: Node, x: Node, axes: list[int]) -> Derived | None:
 
 
 def _origin(node: Node, axes: list[int]) -> Derived:
-    """If `node` has the values of `x - mean(x)`: x and that formula. Otherwise the earliest node with its values."""
+    """If `node` has the values of `x - mean(x)`, return x and that formula.
+
+    Otherwise return the earliest node with its values.
+    """
     difference = same_values(node)
     left, right, *_ = *difference.args, None, None
     if isinstance(left, Node) and isinstance(right, Node):
@@ -144,7 +147,7 @@ def _moment(node: Node, axes: list[int]) -> Moment | None:
 
 
 def _numerators(node: Node, axes: list[int]) -> Iterator[tuple[Derived, Expression]]:
-    """The ways to read `node` as some origin X, perhaps times a weight: `w * x / rms` multiplies first."""
+    """Yield the ways to read `node` as some origin X, perhaps times a weight: `w * x / rms` multiplies first."""
     yield _origin(node, axes), X
     nodes: set[Node] = set()
     product = same_values(node)
@@ -156,7 +159,7 @@ def _numerators(node: Node, axes: list[int]) -> Iterator[tuple[Derived, Expressi
 
 
 def _scaling(moment: Moment, statistic: Derived, result: Node, axes: list[int]) -> Norm | None:
-    """The norm, if `result` multiplies or divides the moment's x by `statistic`."""
+    """Return the norm, if `result` multiplies or divides the moment's x by `statistic`."""
     step, shape = arithmetic(result), fake(moment.x).shape
     others = [node for node in result.all_input_nodes if node is not statistic.node]
     if step is None or len(others) != 1 or not same_shape(fake(result).shape, shape):
@@ -182,7 +185,7 @@ def _scaling(moment: Moment, statistic: Derived, result: Node, axes: list[int]) 
 
 
 def _weighted(statistic: Derived, x: Node, axes: list[int]) -> Iterator[Derived]:
-    """The products of a statistic and a weight: `x * (w * rsqrt(...))` multiplies those first."""
+    """Yield the products of a statistic and a weight: `x * (w * rsqrt(...))` multiplies those first."""
     shape = fake(x).shape
     for user in users(statistic.node):
         step, weights = arithmetic(user), [node for node in user.all_input_nodes if node is not statistic.node]
@@ -195,7 +198,7 @@ def _weighted(statistic: Derived, x: Node, axes: list[int]) -> Iterator[Derived]
 
 
 def written_norm(node: Node) -> Norm | None:
-    """The norm whose second moment `node` takes."""
+    """Return the norm whose second moment `node` takes."""
     axes = _reduced_axes(node) if node.target in (*SUMS, *VARIANCES, LENGTH) else []
     moment = _moment(node, axes) if axes else None
     if moment is None:
@@ -209,6 +212,6 @@ def written_norm(node: Node) -> Norm | None:
 
 
 def row_norm(node: Node) -> Norm | None:
-    """The RMSNorm, LayerNorm or L2 norm whose statistics `node` computes, written out or not."""
+    """Return the RMSNorm, LayerNorm or L2 norm whose statistics `node` computes, written out or not."""
     norm = operator_norm(node) or written_norm(node)
     return norm if norm and not norm.groups else None

@@ -34,14 +34,14 @@ class Write:
 
     @property
     def shape(self) -> tuple[Size, ...]:
-        """Of what is written."""
+        """This is the shape of what is written."""
         if self.node.target in PUTS:
             return gathered_shape(source(self.node), arguments(self.node)["indices"])
         return tuple(fake(self.node.args[2] if self.node.target is aten.scatter.src else self.written).shape)
 
     @property
     def bytes(self) -> int:
-        """The elements of `base` that each of its own fills."""
+        """Return the elements of `base` that each of its own fills."""
         return fake(self.node).itemsize // fake(self.base).itemsize
 
     def store(self, to_ir: RegionToIR, index: At) -> Store:
@@ -62,12 +62,12 @@ class Write:
 
 
 def _is_retyped(node: Node) -> bool:
-    """A view of one-byte elements in another dtype."""
+    """Return whether it views one-byte elements in another dtype."""
     return node.target is aten.view.dtype and fake(source(node)).itemsize == 1 and fake(node).ndim > 0
 
 
 def _is_strided(node: Node) -> bool:
-    """How arguments that are views of one tensor are traced."""
+    """Return whether it is an `as_strided`, which is how arguments that are views of one tensor are traced."""
     if node.target is not aten.as_strided.default or depends_on_data(node) or may_overlap(fake(node)):
         return False
     base = fake(source(node))
@@ -97,7 +97,7 @@ def _in_memory(node: Node, index: At, ranges: Ranges, byte: Index, until: Node |
 
 
 def _undone(step: Node, changed: Node, view: Node) -> Node | None:
-    """If `changed` is a new state of `view`: the tensor of which `step` is then the new state."""
+    """If `changed` is a new state of `view`, return the tensor of which `step` is then the new state."""
     if step.target is aten.alias.default:
         return view
     if step.target is aten.view.dtype:

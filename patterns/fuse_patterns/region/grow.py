@@ -34,20 +34,20 @@ BROADCASTS = (aten.expand.default, aten.repeat.default)
 
 
 def data_inputs(node: Node) -> list[Node]:
-    """The inputs whose elements a node passes on or computes with."""
+    """Return the inputs whose elements a node passes on or computes with."""
     inputs = [node.args[1]] if node.target is aten.copy.default else node.all_input_nodes
     inputs = [source(node)] if node.target in GATHERS else inputs
     return [given for given in inputs if is_tensor(given) or isinstance(fake(given), tuple | list)]  # type: ignore[misc]
 
 
 def is_free(node: Node) -> bool:
-    """Whether it has its input's values, and Inductor would spend no kernel on it."""
+    """Return whether it has its input's values, and Inductor would spend no kernel on it."""
     copies = node.target is aten.clone.default and "memory_format" in node.kwargs
     return is_widening(node) or (is_noop(node) and not copies) or (is_view(node) and is_move(node))
 
 
 def holds_values(node: Node) -> bool:
-    """Whether it is a real tensor with memory of its own, which a result of an op can stand in for."""
+    """Return whether it is a real tensor with memory of its own, which a result of an op can stand in for."""
     own = not is_view(node) or node.target is aten.view_as_real.default
     return is_tensor(node) and own and fake(node).is_floating_point()
 
@@ -58,7 +58,7 @@ def can_be_result(node: Node) -> bool:
 
 
 def origins(node: Node) -> set[Node]:
-    """It, and what it is a view or a copy of."""
+    """Return the node, and what it is a view or a copy of."""
     found = {node}
     while can_follow(node) and len(inputs := data_inputs(node)) == 1:
         found.add(node := inputs[0])
@@ -66,7 +66,7 @@ def origins(node: Node) -> set[Node]:
 
 
 def ends_after(core: Node, assignable: Collection[Node] = (), stop: Collection[Node] = ()) -> list[Node]:
-    """The nodes through which alone the values of `core` go on, from `core` itself to the farthest.
+    """Return the nodes through which alone the values of `core` go on, from `core` itself to the farthest.
 
     An assignment is passed only if it fills a new tensor or one of `assignable`, since an op would copy all of it.
     """
@@ -84,7 +84,7 @@ def ends_after(core: Node, assignable: Collection[Node] = (), stop: Collection[N
 
 
 def branches_after(start: Collection[Node], stop: Collection[Node], passes: Callable[[Node], bool]) -> list[Node]:
-    """Of `start` and all that can be computed from it in one step, the results that others need.
+    """Return the results that others need, out of `start` and all that one kernel can compute from it.
 
     Work that only feeds other pointwise work is left to that. `passes` says which nodes may join.
     """
@@ -136,7 +136,7 @@ def _passes_on(node: Node) -> bool:
 
 
 def writes_of(end: Node) -> Iterator[tuple[Write, set[Node]]]:
-    """The writes of these values into other tensors, each with the nodes on the way."""
+    """Yield the writes of these values into other tensors, each with the nodes on the way."""
     for user in users(end):
         if (write := write_at(user)) and write.written is end:
             yield write, set()
@@ -145,7 +145,7 @@ def writes_of(end: Node) -> Iterator[tuple[Write, set[Node]]]:
 
 
 def cone(roots: Iterable[Node], replaced: Collection[Node] = (), stop: Collection[Node] = ()) -> set[Node]:
-    """`roots`, and the nodes that nothing would need once those and `replaced` were gone."""
+    """Return `roots`, and the nodes that nothing would need once those and `replaced` were gone."""
     owned = set(roots)
     pending = sorted({given for node in (*owned, *replaced) for given in node.all_input_nodes} - owned)
     while pending and len(owned) < MOST_NODES:
@@ -157,7 +157,7 @@ def cone(roots: Iterable[Node], replaced: Collection[Node] = (), stop: Collectio
 
 
 def main_part(owned: Collection[Node], cores: Iterable[Node]) -> set[Node]:
-    """The owned nodes that carry the data of `cores`, or are computed from it: not those that build a table."""
+    """Return the owned nodes that carry the data of `cores`, or are computed from it: not those that build a table."""
     main = set(cores)
     for node in sorted(owned, reverse=True):
         if node in main:
@@ -171,13 +171,15 @@ def main_part(owned: Collection[Node], cores: Iterable[Node]) -> set[Node]:
 
 
 def with_operands(inside: Collection[Node], read: Iterable[Node] = ()) -> set[Node]:
-    """And the steps, such as a cast, `1 + w` or a gather, that would otherwise take a launch to prepare an operand."""
+    """Add the steps, such as a cast, `1 + w` or a gather, that would otherwise take a launch to prepare an operand."""
     operands = {given for node in inside for given in data_inputs(node)}.union(read).difference(inside)
     return set(inside).union(*(prepared(operand) or () for operand in operands))
 
 
 def prepared(node: Node, depth: int = LONGEST_OPERAND) -> set[Node] | None:
-    """The nodes between tensors that are in memory anyway and this one, or None if there is no such short way."""
+    """Return the nodes between tensors that are in memory anyway and this one, or None if there is no
+    such short way.
+    """
     if not can_follow(node):
         return set() if not is_fusible(node) or _has_many_readers(node) else None
     inputs = data_inputs(node)

@@ -21,7 +21,7 @@ SCATTERS = {aten.slice_scatter.default, aten.select_scatter.default}
 
 
 def broadcast(index: At, node: Node) -> At:
-    """The index into an operand that is broadcast to a result with this index."""
+    """Return the index into an operand that is broadcast to a result with this index."""
     shape = fake(node).shape
     return tuple(
         Index() if same(size, 1) else at for size, at in zip(shape, index[len(index) - len(shape) :], strict=True)
@@ -34,7 +34,7 @@ def _put(index: At, dim: int, at: Index, insert: bool = False) -> At:
 
 
 def _position(given: Any, size: Size, ranges: Ranges) -> Size:
-    """The start of a slice, or the index of a select, counted from the front."""
+    """Return the start of a slice, or the index of a select, counted from the front."""
     start = 0 if given is None else fake(given)
     start = start + size if hint(start) < 0 else start
     if ranges.ordered(0, start):
@@ -121,7 +121,7 @@ def _select_scatter(node: Node, index: At, ranges: Ranges) -> Origin:
 
 
 def window(scatter: Node, index: At, ranges: Ranges) -> At:
-    """Where a scatter puts the element that its source has at `index`."""
+    """Return where a scatter puts the element that its source has at `index`."""
     given = arguments(scatter)
     dim, size = given["dim"], fake(scatter).shape[given["dim"]]
     if scatter.target is aten.select_scatter.default:
@@ -150,7 +150,7 @@ MOVES: dict[Any, Callable[[Node, At, Ranges], Origin]] = {
 
 
 def is_move(node: Node) -> bool:
-    """Whether `origin` knows it. A split counts, though only its parts have elements."""
+    """Return whether `origin` knows it. A split counts, though only its parts have elements."""
     if node.target is operator.getitem:
         return source(node).target in SPLITS and is_move(source(node))
     inputs = [fake(given) for given in node.all_input_nodes if is_tensor(given)]
@@ -163,7 +163,7 @@ def origin(node: Node, index: At, ranges: Ranges) -> Origin:
 
 
 def _indexed_axes(indices: Sequence[Node | None]) -> tuple[list[int], slice]:
-    """The axes that have an index tensor, and where the axes of those tensors stand in the result."""
+    """Return the axes that have an index tensor, and where the axes of those tensors stand in the result."""
     dims = [dim for dim, given in enumerate(indices) if given is not None]
     first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
     return dims, slice(first, first + max(fake(indices[dim]).ndim for dim in dims))
@@ -178,7 +178,10 @@ def gathered_shape(base: Node, indices: Sequence[Node | None]) -> tuple[Size, ..
 
 
 def gathered(base: Node, indices: Sequence[Node | None], index: At, integer: Callable[[Node, At, Size], Index]) -> At:
-    """The element of `base` that `base[indices]` has at `index`. `integer` reads an index for an axis of some size."""
+    """Return the element of `base` that `base[indices]` has at `index`.
+
+    `integer` reads an index for an axis of some size.
+    """
     dims, axes = _indexed_axes(indices)
     own, others = index[axes], iter((*index[: axes.start], *index[axes.stop :]))
     return tuple(
@@ -188,13 +191,13 @@ def gathered(base: Node, indices: Sequence[Node | None], index: At, integer: Cal
 
 
 def along(node: Node, index: At, integer: Callable[[Node, At, Size], Index]) -> At:
-    """The element of its first argument that a `gather` or a `scatter` touches at `index`."""
+    """Return the element of its first argument that a `gather` or a `scatter` touches at `index`."""
     given = arguments(node)
     return _put(index, given["dim"], integer(given["index"], index, fake(source(node)).shape[given["dim"]]))
 
 
 def viewed_origin(node: Node, index: At, ranges: Ranges) -> Origin | None:
-    """If it is a view, and no range must be split to look through it."""
+    """Return the element's origin if the node is a view, and no range must be split to look through it."""
     if not is_window(node):
         return None
     try:
@@ -204,5 +207,5 @@ def viewed_origin(node: Node, index: At, ranges: Ranges) -> Origin | None:
 
 
 def is_window(node: Node) -> bool:
-    """A view whose elements can be found in its argument."""
+    """Return whether it is a view whose elements can be found in its argument."""
     return node.op == "call_function" and is_view(node) and is_move(node)

@@ -32,7 +32,7 @@ def unrolled(var: Var) -> Split:
 
 
 def pieces(index: Sequence[Index], find: Callable[[tuple[Index, ...]], Found]) -> list[tuple[tuple[Index, ...], Found]]:
-    """`find` on parts of the ranges of `index`, which is split until `find` has one answer for each part."""
+    """Call `find` on parts of the ranges of `index`, which is split until `find` has one answer for each part."""
     pending, found = [tuple(index)], []
     while pending:
         index = pending.pop()
@@ -52,7 +52,7 @@ def whole(shape: Sequence[Size], prefix: str) -> list[Index]:
 
 
 def renamed(part: Any, names: Mapping[Var, Var]) -> Any:
-    """Raises Unsupported if a sum would then run over a variable that has another meaning outside it."""
+    """Rename variables. Raise Unsupported if a sum would then run over one that has another meaning outside it."""
     for total in walk([part]):
         if total.op in REDUCTIONS and any(names.get(var) in total.args[1:] for var in total.free):
             raise Unsupported("its statistics span other axes than its results do")
@@ -83,7 +83,7 @@ class Ranges:
         return surely(gap >= 0) or any(surely(gap - size >= 0) for size in self.sizes if hint(size) <= hint(gap))
 
     def inside(self, index: Index, start: Size, end: Size) -> bool:
-        """Whether the index is always in that range, or else never."""
+        """Return whether the index is always in that range, or else never."""
         low, high = _bounds(index)
         if self.ordered(start, low) and self.ordered(high + 1, end):
             return True
@@ -102,7 +102,7 @@ class Ranges:
         raise Split(var, [Index.of(Var(var.name, at)), Index.of(Var(var.name, var.extent - at)) + at])
 
     def divided(self, index: Index, size: Size) -> tuple[Index, Index]:
-        """Quotient and remainder."""
+        """Return the quotient and the remainder."""
         if same(size, 1):
             return index, Index()
         quotient = Index({term: factor // size for term, factor in index.terms.items() if same(factor % size, 0)})
@@ -122,7 +122,7 @@ class Ranges:
         self._cut(rest, (shift + 1) * size)
 
     def every(self, index: Index, step: int) -> Index | None:
-        """`index / step`, or None if that is never whole."""
+        """Return `index / step`, or None if that is never whole."""
         for term, factor in index.terms.items():
             if not same(factor % step, 0):
                 if not isinstance(term, Var) or step > 8:
@@ -135,7 +135,7 @@ class Ranges:
         return None if phase else Index({t: f // step for t, f in index.terms.items()}, index.constant // step)
 
     def reshaped(self, index: Sequence[Index], shape: Sequence[Size], given: Sequence[Size]) -> tuple[Index, ...]:
-        """The index into a tensor of shape `given` for an index into its reshape to `shape`."""
+        """Return the index into a tensor of shape `given` for an index into its reshape to `shape`."""
         result: list[Index] = []
         for old, new in blocks(given, shape):
             flat = sum((at * math.prod(shape[new][dim + 1 :]) for dim, at in enumerate(index[new])), Index())

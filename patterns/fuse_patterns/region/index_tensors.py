@@ -58,7 +58,7 @@ def integer_at(node: Any, index: At, ranges: Ranges, depth: int = LONGEST) -> In
 
 
 def _takes_integers(node: Node) -> bool:
-    """And nothing else, and on its own device."""
+    """Return whether it takes only integers, on its own device."""
     tensors = [fake(given) for given in node.all_input_nodes if is_tensor(given)]
     whole = all(map(is_whole, node.all_input_nodes)) and not any(isinstance(given, float) for given in node.args)
     return whole and all(tensor.device == fake(node).device for tensor in tensors)
@@ -91,7 +91,9 @@ def _division(node: Node, given: Index, ranges: Ranges) -> Index | None:
 
 
 def _coarse_and_fine(index: Index, size: Size) -> tuple[Index, int, Index]:
-    """`index` as `coarse * step + fine`, where `step` divides `size` and `fine`, below `step`, is free of data."""
+    """Return `index` as `coarse * step + fine`, where `step` divides `size` and `fine`, below `step`, is
+    free of data.
+    """
     data = {term: factor for term, factor in index.terms.items() if isinstance(term, Value)}
     step = math.gcd(*(factor if isinstance(factor, int) else 1 for factor in data.values()))
     if isinstance(size, int):
@@ -107,7 +109,10 @@ def _coarse_and_fine(index: Index, size: Size) -> tuple[Index, int, Index]:
 
 
 def by_data(index: Index, size: Size) -> tuple[Index, Index]:
-    """Quotient and remainder, taken in the kernel. The lanes stay outside where they can, so stores stay wide."""
+    """Return a quotient and a remainder that the kernel takes.
+
+    The lanes stay outside where they can, so stores stay wide.
+    """
     coarse, step, fine = _coarse_and_fine(index, size)
     if same(size, step):
         return coarse, fine
@@ -116,7 +121,7 @@ def by_data(index: Index, size: Size) -> tuple[Index, Index]:
 
 
 def in_range(index: Index, size: Size, ranges: Ranges) -> Index:
-    """As PyTorch takes it for an axis of that size: from the end if it is negative, and checked."""
+    """Return the index as PyTorch takes it for an axis of that size: from the end if it is negative, and checked."""
     bounds = index.bounds()
     if bounds and ranges.ordered(0, bounds[0]) and ranges.ordered(bounds[1] + 1, size):
         return index

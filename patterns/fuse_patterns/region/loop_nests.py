@@ -23,12 +23,12 @@ class Piece:
 
 
 def elements(access: Value) -> int:
-    """How many a load touches, at the first call's sizes."""
+    """Return how many elements a load touches, at the first call's sizes."""
     return math.prod(hint(var.extent) for var in access.free)
 
 
 def stride(access: Value, var: Var) -> int:
-    """In eager's memory. An index from data counts as if it were the variable."""
+    """Return the variable's stride in eager's memory. An index from data counts as if it were the variable."""
     tensor = fake(access.args[0])
     at = address(tensor, access.args[1 : 1 + tensor.ndim])
     at = at * 2 + access.args[-1] if tensor.is_complex() and len(access.args) > 1 + tensor.ndim else at
@@ -36,7 +36,7 @@ def stride(access: Value, var: Var) -> int:
 
 
 def against_memory(nest: LoopNest) -> list[Value]:
-    """The loads and stores whose neighbouring lanes lie far apart in eager's memory."""
+    """Return the loads and stores whose neighbouring lanes lie far apart in eager's memory."""
     accesses = [*nest.loads, *(store.place for store in nest.stores)]
     return [access for access in accesses if any(stride(access, lane) > max(SPLITS) for lane in lanes_of(access))]
 
@@ -69,7 +69,7 @@ def _piece(index: At, store: Store) -> Piece:
 
 
 def _is_within_a_row(var: Var, order: Sequence[Var], loads: Sequence[Value]) -> bool:
-    """Whether the two values of `var` are the two sides of a pair, whose work overlaps, and not two rows."""
+    """Return whether the two values of `var` are the two sides of a pair, whose work overlaps, and not two rows."""
     by_tensor: dict[Hashable, set[tuple[Hashable, ...]]] = {}
     for load in loads:
         by_tensor.setdefault(load.args[0], set()).add(tuple(size_key(at.terms.get(var, 0)) for at in load.args[1:]))
@@ -134,7 +134,7 @@ def _resummed(total: Value, loads: Sequence[Value], head: Var) -> Value:
 
 
 def _run_of(own: Value, lane: Var, other: Value) -> Index | None:
-    """What `lane` must be for one load to be the other."""
+    """Return what `lane` must be for one load to be the other."""
     dims = [dim for dim, at in enumerate(own.args) if dim and lane in at.free]
     if other.args[0] is not own.args[0] or len(dims) != 1 or size_key(own.args[dims[0]].terms.get(lane, 0)) != 1:
         return None
@@ -148,7 +148,7 @@ def _sizes(run: Index) -> list[Size]:
 
 
 def _cover(runs: Sequence[Index], extent: int) -> bool:
-    """Whether they take each value below `extent` once."""
+    """Return whether they take each value below `extent` once."""
     if sum(math.prod(var.extent for var in run.free) for run in runs) != extent:
         return False
     taken: set[int] = set()

@@ -57,7 +57,7 @@ class Region:
 
     @property
     def bases(self) -> list[Node]:
-        """The tensors that it writes into."""
+        """Return the tensors that it writes into."""
         return list({write.result: write.base for write in self.writes}.values())
 
     @property
@@ -82,7 +82,9 @@ class Region:
 
     @cached_property
     def orders(self) -> dict[Node, list[int]]:
-        """Other memory orders than eager's, which bring the lanes together, for tensors that are yet to be laid out."""
+        """Return other memory orders than eager's, which bring the lanes together, for tensors that are yet to be laid
+        out.
+        """
         orders = {}
         for node, *index in (access.args for nest in self.nests for access in against_memory(nest)):
             dims = [dim for dim, at in enumerate(index[: fake(node).ndim]) if lanes_of(at)]
@@ -93,7 +95,7 @@ class Region:
 
     @property
     def along_memory(self) -> bool:
-        """Small operands aside, which stay in the cache."""
+        """Return whether its lanes lie along memory. Small operands do not count, since they stay in the cache."""
         return all(
             access.args[0] in self.orders or 2 * elements(access) <= max(map(elements, nest.loads), default=0)
             for nest in self.nests
@@ -106,12 +108,15 @@ class Region:
         return replace(self, nodes=self.nodes | other.nodes, preparing=self.preparing | other.preparing, **longer)
 
     def is_one_step(self) -> bool:
-        """Whether one op, at the last of its results, can read all of its inputs and supply all of them."""
+        """Return whether one op, at the last of its results, can read all of its inputs and supply all of them."""
         return not self.hazards and can_wait(self.results, self.needs, max(self.results), gone=self.nodes)
 
     @property
     def hazards(self) -> set[Node]:
-        """The `bases` whose memory it also reads, or writes twice. One program could then overwrite another's input."""
+        """Return the `bases` whose memory it also reads, or writes twice.
+
+        One program could then overwrite another's input.
+        """
         memories = Counter(map(may_share_memory_with, self.needs))
         return {base for base in self.bases if memories[may_share_memory_with(base)] > 1}
 
@@ -123,7 +128,9 @@ class Region:
 def traced(
     ends: Sequence[Node], cores: Sequence[Node], stop: Collection[Node] = (), writes: Sequence[Write] = ()
 ) -> Region:
-    """The site that computes `ends` and stores them wherever the graph does. Raises Unsupported if there is none.
+    """Return the site that computes `ends` and stores them wherever the graph does.
+
+    Raises Unsupported if there is none.
 
     It reaches back from the `cores` as far as nothing else needs a node, but not into `stop`.
     """
@@ -172,7 +179,7 @@ def _loop_nests(to_ir: RegionToIR, ends: Sequence[Node], writes: Sequence[Write]
 
 
 def exactly(region: Region) -> Region:
-    """The same site with eager's bits, or with the reason why it cannot have them."""
+    """Return the same site with eager's bits, or with the reason why it cannot have them."""
     if region.unsupported:
         return region
     if any(node.target is aten.add.Tensor and is_noop(node) for node in region.nodes | region.preparing):
@@ -188,7 +195,10 @@ def exactly(region: Region) -> Region:
 
 
 def best_of(attempts: Iterable[Callable[[], Region]], nodes: Iterable[Node]) -> Region:
-    """The first that can be traced, unless only a later one runs along memory. With none, `nodes` and the reason."""
+    """Return the first that can be traced, unless only a later one runs along memory.
+
+    With none, `nodes` and the reason.
+    """
     found, reason = [], "nothing uses its result"
     for attempt in attempts:
         try:

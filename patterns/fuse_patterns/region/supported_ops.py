@@ -43,7 +43,7 @@ MOMENTS = SUMS | VARIANCES | MAXIMA | {LENGTH}
 
 
 def can_follow(node: Node) -> bool:
-    """Whether a `RegionToIR` can look inside the node."""
+    """Return whether a `RegionToIR` can look inside the node."""
     if node.op != "call_function":
         return False
     if node.target is operator.getitem and not is_move(node):
@@ -95,7 +95,7 @@ def real(dtype: torch.dtype) -> torch.dtype:
 
 
 def is_bytes(node: Node) -> bool:
-    """Whether it views floats as bytes, or only moves such bytes."""
+    """Return whether it views floats as bytes, or only moves such bytes."""
     if not is_tensor(node) or fake(node).dtype != torch.uint8:
         return False
     if node.target is aten.view.dtype:
@@ -126,7 +126,7 @@ def why_not_followed(nodes: Collection[Node]) -> str:
 
 
 def indexes_by_position(indices: Collection[Node | None]) -> bool:
-    """And not by a mask."""
+    """Return whether the index tensors hold positions, and none is a mask."""
     return any(indices) and all(map(is_whole, filter(None, indices)))
 
 
@@ -136,7 +136,7 @@ def reduced_axes(node: Node) -> list[int]:
 
 
 def index_tensors(gather: Node) -> list[Any]:
-    """One for each of the first axes, or None."""
+    """Return an index tensor, or None, for each of the first axes."""
     if gather.target is aten.gather.default:
         return [None] * (arguments(gather)["dim"] % max(fake(gather).ndim, 1)) + [gather.args[2]]
     return [gather.args[1]] if gather.target is aten.embedding.default else list(gather.args[1])  # type: ignore[arg-type]

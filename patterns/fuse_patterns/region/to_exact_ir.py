@@ -93,7 +93,7 @@ class RegionToExactIR(RegionToIR):
 
 
 def _check(node: Node) -> None:
-    """What can be told of one node without following it."""
+    """Check what can be told of one node without following it."""
     if not is_tensor(node) or is_noop(node):
         return
     if fake(node).dtype in (torch.float64, torch.complex128, torch.complex32) and not _moves(node):

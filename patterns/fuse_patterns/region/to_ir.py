@@ -158,7 +158,7 @@ class RegionToIR:
     # Reductions
 
     def _sum(self, node: Node, index: At, axes: list[int], term: Callable[[Value], Value], op: str = "sum") -> Value:
-        """Of a function of the node's elements, along `axes`. `op` may name another reduction."""
+        """Return the sum of a function of the node's elements along `axes`. `op` may name another reduction."""
         shape, dtype = fake(node).shape, _accumulated(fake(node).dtype)
 
         def at(along: At) -> Value:
@@ -199,7 +199,10 @@ class RegionToIR:
         return self._mean(node, index, axes, square, correction)
 
     def _moments(self, node: Node, index: At, axes: list[int]) -> tuple[Value, Value]:
-        """A LayerNorm's. One as narrow as a head is taken in ATen's order, unless fp8 hides the last bits anyway."""
+        """Return a LayerNorm's moments.
+
+        One as narrow as a head is taken in ATen's order, unless fp8 hides the last bits anyway.
+        """
         mean = self._mean(node, index, axes, lambda x: x)
         total = mean.args[0]
         if total.op == "sum" and len(total.args) == 2 and size_key(total.args[1].extent) in HEAD_WIDTHS and self._fine:
@@ -259,7 +262,7 @@ class RegionToIR:
         return Value(function, result, *operands) if operands else result
 
     def position(self, node: Node, index: At, size: Size) -> Index:
-        """An element of an index tensor, for an axis of that size."""
+        """Return an element of an index tensor, for an axis of that size."""
         return in_range(integer_at(node, index, self.ranges), size, self.ranges)
 
 

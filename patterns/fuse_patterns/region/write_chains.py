@@ -17,7 +17,10 @@ from .to_ir import RegionToIR
 
 
 def chained(writes: Sequence[Write], to_ir: RegionToIR) -> list[Write]:
-    """Of writes into one tensor, those that one op can do: nothing reads it between them, and they never overlap."""
+    """Return the writes that one op can do.
+
+    Nothing may read a tensor between two writes to it, and they may not overlap.
+    """
     kept: list[Write] = []
     for write in sorted(writes, key=lambda write: write.node):
         earlier = [other for other in kept if other.result is write.base]
@@ -36,7 +39,7 @@ def _views_of(node: Node) -> set[Node]:
 
 
 def _apart(first: Write, second: Write, to_ir: RegionToIR) -> bool:
-    """Whether they touch different parts of a page of some size, whichever pages the data names."""
+    """Return whether they touch different parts of a page of some size, whichever pages the data names."""
     ordered = to_ir.ranges.ordered
 
     def places(write: Write) -> list[At]:
@@ -76,6 +79,6 @@ def _unwrapped(at: Index, ordered: Callable[[Size, Size], bool]) -> Index:
 
 
 def _steps(at: Index) -> list[Size]:
-    """The factors of its terms, and of those inside its wrapped ones."""
+    """Return the factors of its terms, and of those inside its wrapped ones."""
     wrapped = [term.args[0] * f for term, f in at.terms.items() if isinstance(term, Value) and term.op == "wrap"]
     return [*at.terms.values(), *(factor for inner in wrapped for factor in _steps(inner))]

@@ -22,16 +22,18 @@ class Order:
 
     @property
     def period(self) -> int:
-        """The elements that one turn of all threads covers."""
+        """Return the elements that one turn of all threads covers."""
         return self.vector * self.threads * self.groups
 
     @property
     def distances(self) -> list[int]:
-        """Between the threads that are merged, step by step."""
+        """Return the distances between the threads that are merged, step by step."""
         return [*_halves(self.threads), *(self.threads * half for half in _halves(self.groups))]
 
     def covers(self, width: Size) -> bool:
-        """Whether a row is whole vectors, and short enough to write each turn out and for ATen to use one block."""
+        """Return whether a row is whole vectors, and short enough to write each turn out and for ATen to
+        use one block.
+        """
         return isinstance(width, int) and 0 < width <= WIDEST and width % self.vector == 0
 
 
@@ -51,7 +53,9 @@ ORDERS = dict.fromkeys(NORMS, Order(4, WARP, 4)) | {_sum_name(order): order for 
 
 
 def sum_of(width: int, rows: int, itemsize: int) -> str:
-    """The name of the reduction that is ATen's `sum` of so many aligned rows, each short enough for one block."""
+    """Return the name of the reduction that is ATen's `sum` of so many aligned rows, each short enough
+    for one block.
+    """
     vector = 1 if width < NARROWEST_IN_VECTORS else 16 // itemsize
     wanted_threads, wanted_groups = (min(1 << (count.bit_length() - 1), BLOCK) for count in (width // vector, rows))
     groups = min(wanted_groups, BLOCK // min(wanted_threads, WARP))

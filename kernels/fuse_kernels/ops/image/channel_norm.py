@@ -67,12 +67,12 @@ declare("channel_norm", ChannelNorm)
 
 
 def resident(channels: Size) -> bool:
-    """Whether a position's channels are known to fit in registers, so that they are read once."""
+    """Return whether a position's channels are known to fit in registers, so that they are read once."""
     return isinstance(channels, int) and channels <= WIDEST_RESIDENT
 
 
 def tiling(ends: Ends, multiprocessors: int) -> tuple[int, int, int]:
-    """Channels of a chunk, positions and warps of a program."""
+    """Return the channels of a chunk, the positions and the warps of a program."""
     channels, layouts = ends.x.shape[1], ends.channels_innermost()
     if not resident(channels):
         bp = 1 if layouts == {True} else min(power_of_two(ends.positions), 64)

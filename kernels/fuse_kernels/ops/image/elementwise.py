@@ -12,7 +12,7 @@ from .unroll import evaluate
 
 
 def map_tiling(ends: Ends) -> tuple[int, int, int]:
-    """Channels, positions and warps of a program."""
+    """Return the channels, the positions and the warps of a program."""
     layouts, channels, positions = ends.channels_innermost(), ends.x.shape[1], power_of_two(ends.positions)
     elements = 4096 if len(ends.target.copies) == 1 else 1024
     if layouts == {False}:
@@ -23,7 +23,7 @@ def map_tiling(ends: Ends) -> tuple[int, int, int]:
 
 
 def plan_map(plan: Plan, ends: Ends, after: str = "") -> None:
-    """One elementwise launch from source to sink."""
+    """Add one elementwise launch from source to sink."""
     if same(ends.x.numel(), 0):
         return
     ends = ends.across_samples()

@@ -61,7 +61,7 @@ class Ends:
         return math.prod(self.x.shape[2:]) * (self.x.shape[0] if self.folded else 1)
 
     def across_samples(self) -> "Ends":
-        """For a kernel that treats all positions alike. Where it pays, tiles then span samples and follow memory."""
+        """Let tiles span samples and follow memory where that pays. The kernel must treat all positions alike."""
         shape, usual = self.x.shape, [dim for dim in range(self.x.ndim) if dim != 1]
         guide = next((t for t in self.whole_tensors() if not _has_channels_innermost(t)), self.target.out)
         order = [dim for dim in dimension_order(guide) if dim != 1]
@@ -81,13 +81,15 @@ class Ends:
 
     @property
     def source(self) -> tuple[Any, ...]:
-        """For `gather` and `keep`."""
+        """Return the arguments of `gather` and `keep`."""
         total = () if self.total is None else self._seen(self.total)
         return self._seen(self.x), tuple(map(self._seen, self.operands)), total
 
     @property
     def sink(self) -> tuple[Any, ...]:
-        """For `emit`: the window, the offset of each copy in it, and the tail with its first position."""
+        """Return the arguments of `emit`: the window, the offset of each copy in it, and the tail with its first
+        position.
+        """
         target, tail = self.target, self.target.tail
         window = self._seen(target.out, target.start, target.strides)
         if tail is None:
@@ -100,11 +102,11 @@ class Ends:
         return [t for t in self.operands if spans(t.shape, self.x.shape)]
 
     def whole_tensors(self) -> list[Tensor]:
-        """All that are as large as x."""
+        """Return all tensors that are as large as x."""
         return [self.x, *self.whole_operands(), *self.written] + ([] if self.total is None else [self.total])
 
     def channels_innermost(self) -> set[bool]:
-        """For the tensors as large as x: which of the two layouts occur. Both mean a transposition."""
+        """Return which of the two layouts occur among the tensors as large as x. Both mean a transposition."""
         return {True} if hint(self.positions) == 1 else set(map(_has_channels_innermost, self.whole_tensors()))
 
 

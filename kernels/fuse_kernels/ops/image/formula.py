@@ -29,7 +29,7 @@ Program: TypeAlias = tuple[tuple[int, Any, int], ...]
 
 @functools.cache
 def parse(formula: str, operands: int, variables: str = "x") -> Program:
-    """Raises ValueError unless the formula uses only `variables`, that many operands and known functions."""
+    """Raise ValueError unless the formula uses only `variables`, that many operands and known functions."""
     program: list[tuple[int, Any, int]] = []
     places = {name: VARIABLES.index(name) for name in variables}
 
@@ -66,12 +66,12 @@ def parse(formula: str, operands: int, variables: str = "x") -> Program:
 
 
 def operands_of(program: Program) -> list[int]:
-    """The places of those that it reads."""
+    """Return the places of those that it reads."""
     return [first for code, first, _ in program if INSTRUCTIONS[code] == "operand"]
 
 
 def for_store(program: Program, dtype: torch.dtype) -> Program:
-    """The program less a last rounding to `dtype`, which storing in that dtype does anyway."""
+    """Return the program less a last rounding to `dtype`, which storing in that dtype does anyway."""
     returns_last = len(program) > 1 and program[-1][1] == len(VARIABLES) + len(program) - 2
     if not returns_last or INSTRUCTIONS[program[-2][0]] != ROUNDINGS.get(dtype):
         return program
@@ -81,7 +81,7 @@ def for_store(program: Program, dtype: torch.dtype) -> Program:
 def evaluate(
     program: Program, x: torch.Tensor, operands: Sequence[torch.Tensor], s: torch.Tensor | None = None, n: int = 0
 ) -> torch.Tensor:
-    """The reference for `unroll.evaluate`, on fp32 `x` and `s`."""
+    """This is the reference for `unroll.evaluate`, on fp32 `x` and `s`."""
     values: list[Any] = [x, s, x.new_full((), n)]
     for code, first, second in program:
         name = INSTRUCTIONS[code]

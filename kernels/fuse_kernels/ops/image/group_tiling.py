@@ -24,7 +24,7 @@ class Tiling:
 
 
 def overlaps(groups: int, width: Size, step: int) -> tuple[int, Size]:
-    """The most groups that a column touches, and the most columns that a group does."""
+    """Return the most groups that a column touches, and the most columns that a group does."""
     if not isinstance(width, int):
         return min(groups, step), (width + step - 2) // step + 1
     furthest = math.gcd(width, step)  # one starts at least this far before the other's end
@@ -38,7 +38,10 @@ def _tiling(launches: int, step: int, positions: int, parts: int, warps: int) ->
 
 
 def _resident(groups: int, width: int, positions: int, channels_last: bool, share: int) -> Tiling | None:
-    """One launch, if a column of whole groups fits in registers. `share` is the elements of a multiprocessor."""
+    """Return the tiling of one launch, if a column of whole groups fits in registers.
+
+    `share` is the elements of a multiprocessor.
+    """
     rows, tile = power_of_two(positions), min(max(power_of_two(share // 8), 512), 8192 if channels_last else 2048)
     if channels_last and rows >= 256 and share > 16384 and width != power_of_two(width):  # too many lanes would idle
         return None

@@ -48,22 +48,22 @@ class ImageOp(Op):
 
     @abc.abstractmethod
     def core(self, total: Tensor) -> Tensor:
-        """The reference from the fp32 sum to the fp32 result of `after`."""
+        """This is the reference from the fp32 sum to the fp32 result of `after`."""
 
     @abc.abstractmethod
     def plan_core(self, plan: Plan, ends: Ends, multiprocessors: int) -> None:
         """Add the launches that read `ends.source` and fill `ends.total` and `ends.sink`."""
 
     def reads_terms_once(self, ends: Ends, multiprocessors: int) -> bool:
-        """Whether no launch reads the terms of the sum again after it has stored the sum."""
+        """Return whether no launch reads the terms of the sum again after it has stored the sum."""
         return True
 
     def formulas(self) -> list[str]:
-        """Those that follow the sum."""
+        """Return the formulas that follow the sum."""
         return [self.after]
 
     def factors(self) -> list[int]:
-        """How many times each value is repeated along each position axis."""
+        """Return how many times each value is repeated along each position axis."""
         return [1] * (self.x.ndim - 2)
 
     def program(self, text: str, variables: str = "x") -> Program:

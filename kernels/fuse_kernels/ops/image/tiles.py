@@ -26,7 +26,7 @@ def view(
     strides: Sequence[Size] | None = None,
     folded: Sequence[int] = (),
 ) -> View:
-    """`tensor` broadcast to `shape` or, given `strides`, a window of that shape into it.
+    """Return `tensor` broadcast to `shape` or, given `strides`, a window of that shape into it.
 
     `folded` lists all axes but the channels', outermost first. They are then the positions of one sample.
     """
@@ -55,7 +55,7 @@ def view(
 
 
 def from_position(whole: View, first: Size) -> View:
-    """The view from a later position on, which must be the first of a frame."""
+    """Return the view from a later position on, which must be the first of a frame."""
     tensor, start, sample, channel, axes, form = whole
     for inner, stride, *size in axes:
         start += (first // inner % size[0] if size else first // inner) * stride
@@ -63,12 +63,12 @@ def from_position(whole: View, first: Size) -> View:
 
 
 def channel_block(channels: Size, largest: int) -> int:
-    """A power of two that wastes few lanes on that many channels, and still fills a 64-byte segment."""
+    """Return a power of two that wastes few lanes on that many channels, and still fills a 64-byte segment."""
     return min(power_of_two(channels), max(hint(channels) & -hint(channels), 32), largest)
 
 
 def index_type(count: Size) -> tl.constexpr:
-    """Whether numbering `count` things takes 64 bits. Inductor recompiles once a symbolic count outgrows 32."""
+    """Return whether numbering `count` things takes 64 bits. Inductor recompiles once a symbolic count outgrows 32."""
     return tl.constexpr(hint(count) >= 2**31)
 
 
