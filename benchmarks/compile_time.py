@@ -101,7 +101,7 @@ def pass_alone(work: Workload) -> dict[str, float]:
         row["nodes"] += len(graph.nodes)
         start = time.process_time()
         row["sites"] += driver.run(graph, Options(force=True), False).fused.total()
-        decompositions.decompose(graph, Options().kept_whole)
+        decompositions.decompose(decompositions.calls_of(graph, Options().kept_whole))
         row["seconds"] += time.process_time() - start
 
     def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from ._torch.workarounds import marker_comparison, stream_waits
 from .dynamo_graph import has_supported_device, wants_gradients
 from .exact import eager_fallback, eager_ops
 from .fusion import Fusion
-from .inductor_pass import FusePass
+from .inductor_pass import FusePass, merged_with_hook
 from .options import Options, split
 from .report.entries import Report, joined
 from .report.recording import break_after, publish, recording
@@ -66,7 +66,8 @@ class FusedBackend:
 
     def _configured(self, options: Mapping[str, Any] | None = None, **given: Any) -> tuple[Options, Inductor]:
         ours, inductor = split(self._options, options or {}, **given)
-        return ours, inductor.patched(eager_ops.SETTINGS if ours.exact else {})
+        rest, ours = merged_with_hook(inductor.config, ours)
+        return ours, inductor.patched(rest | (eager_ops.SETTINGS if ours.exact else {}))
 
     def inductor_settings(self, **given: Any) -> dict[str, Any]:
         """Return the answer of a compiled function's `get_compiler_config`."""

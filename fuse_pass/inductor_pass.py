@@ -1,6 +1,6 @@
 """Our pass as Inductor calls it, and the settings that put it into stock Inductor."""
 
-import secrets
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,7 +45,7 @@ class FusePass(hooks.ChainedPass):
         if self.options.exact:
             eager_ops.keep_addresses(graph)
         else:
-            decompositions.decompose(graph, self.options.kept_whole)
+            decompositions.decompose(decompositions.calls_of(graph, self.options.kept_whole))
         self.call_theirs(graph)
 
 
@@ -55,14 +55,21 @@ class StandalonePass(FusePass):
     __reduce__ = object.__reduce__  # A serving engine pickles its settings for the processes that compile.
 
     def key(self) -> str | None:
-        """A hit in AOTAutograd's cache skips the pass, so inside `record` only the generated code is looked up."""
-        key = super().key()
-        return key + secrets.token_hex() if key and recording() and not hooks.is_past_tracing() else key
+        return cache_key.key_of(self.options, None, must_run=recording())
+
+    def __eq__(self, other: object) -> bool:
+        """Functions that are compiled with equal settings share their code, as repeated blocks must."""
+        return isinstance(other, StandalonePass) and (self.options, self.theirs) == (other.options, other.theirs)
+
+    def __hash__(self) -> int:
+        return hash(self.options)
 
     def __call__(self, graph: Graph) -> None:
-        training = fx_graph.has_tangents(graph)
+        training = hooks.is_partitioning()
         if self.options.force or recording() or (not training and has_supported_device(graph)):
             report = self._fused_or_untouched(graph, training)
+            if training and not self.options.force:  # A norm whose statistics are saved is not recomposed, or found.
+                report._notes.append("nothing is fused in a graph for which gradients are wanted")
             publish(report)
             faults.warn(report)
         self.call_theirs(graph)
@@ -72,9 +79,9 @@ class StandalonePass(FusePass):
             with fx_graph.undone_on_error(graph):
                 _prepare_inductor()
                 hooks.remember_caller()
-                recompose(graph, self.options.kept_whole)
+                whole = recompose(graph, self.options.kept_whole)
                 report = driver.run(graph, self.options, training, recording(), settings.why_not_without_backend())
-                decompositions.decompose(graph, self.options.kept_whole)
+                decompositions.decompose(node for node in graph.nodes if node in whole)
                 return report
         except Exception as error:
             if faults.must_raise(error, self.options):
@@ -88,13 +95,19 @@ def _prepare_inductor() -> None:
     lower.register()
 
 
+def merged_with_hook(given: Mapping[str, Any], options: Options) -> tuple[dict[str, Any], Options]:
+    """Our pass runs once. If the settings have it already, it leaves the hook, and its options join these."""
+    rest, earlier = hooks.without_our_passes(given)
+    return rest, functools.reduce(Options.merged, (each.options for each in earlier), options)
+
+
 def inductor_config(given: Mapping[str, Any] | None = None, /, **options: Any) -> dict[str, Any]:
     """Return the settings that put the pass into stock Inductor, added to those that are `given`.
 
     The options are those of `FusedBackend`, but for `exact`. A pass that is already in the hook runs after ours.
     """
-    chosen = Options().updated(**options)
+    given, chosen = merged_with_hook(given or {}, Options().updated(**options))
     if chosen.exact:
         raise ValueError("exact must also steer Dynamo and the decompositions, so it needs FusedBackend(exact=True)")
     faults.warn_if_untested()
-    return StandalonePass(chosen).added_to(given or {})
+    return StandalonePass(chosen).added_to(given)

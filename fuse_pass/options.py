@@ -35,6 +35,12 @@ class Options:
         """Return what runs the work that we leave."""
         return "eager's operators" if self.exact else "Inductor"
 
+    def merged(self, other: "Options") -> "Options":
+        """Return the options that have all that either asks for."""
+        flags = {name: getattr(self, name) or getattr(other, name) for name in ("force", "verify", "exact")}
+        fusions = tuple(dict.fromkeys((*self.fusions, *other.fusions)))
+        return Options(disable=self.disable | other.disable, fusions=fusions, **flags)
+
     def updated(self, **changes: Any) -> "Options":
         """Raise on a name or a value that makes no sense."""
         disable, fusions = changes.pop("disable", self.disable), _checked(changes.pop("fusions", self.fusions))

@@ -2,7 +2,7 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -108,12 +108,17 @@ def has_decomposition(op: Any) -> bool:
     return op in select_decomp_table()
 
 
-def decompose(graph: Graph, ops: Collection[Any]) -> None:
-    """Give Inductor the calls of these ops as it would have had them."""
-    for node in [
+def calls_of(graph: Graph, ops: Collection[Any]) -> list[Node]:
+    return sorted(
         node for op in filter(has_decomposition, ops) for node in graph.find_nodes(op="call_function", target=op)
-    ]:
+    )
+
+
+def decompose(calls: Iterable[Node]) -> None:
+    """Give Inductor these calls as it would have had them."""
+    for node in list(calls):
         traced, inputs = traced_call(node.target, node.args, node.kwargs)
+        traced.eliminate_dead_code()
         inherited = {key: item for key, item in node.meta.items() if key not in ("val", "tensor_meta")}
         results, _ = inline(traced, inputs, node, inherited)
         if isinstance(results, Node):
@@ -121,5 +126,5 @@ def decompose(graph: Graph, ops: Collection[Any]) -> None:
         else:
             for user in list(node.users):
                 user.replace_all_uses_with(results[user.args[1]])
-                graph.erase_node(user)
-        graph.erase_node(node)
+                node.graph.erase_node(user)
+        node.graph.erase_node(node)

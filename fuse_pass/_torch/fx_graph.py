@@ -74,11 +74,6 @@ def size_node(graph: Graph, size: torch.SymInt) -> Any:
     return getattr(result, "node", result)
 
 
-def has_tangents(graph: Graph) -> bool:
-    """Return whether it is a joint graph of a forward and a backward pass."""
-    return any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
-
-
 def traced_call(function: Any, args: Any, kwargs: Any) -> tuple[Graph, list[Node]]:
     """Trace a call with Inductor's decompositions. Return its graph, and the nodes that its placeholders stand for."""
     inputs = list(dict.fromkeys(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Node)))
@@ -90,9 +85,12 @@ def traced_call(function: Any, args: Any, kwargs: Any) -> tuple[Graph, list[Node
     values = [given.meta["val"] for given in inputs]
     with faking(values):
         distinct = [v.detach() if isinstance(v, torch.Tensor) else v for v in values]
-        traced = make_fx(call, select_decomp_table())(*distinct).graph
-    traced.eliminate_dead_code()
-    return traced, inputs
+        return make_fx(call, select_decomp_table())(*distinct).graph, inputs
+
+
+def has_side_effect(node: Node) -> bool:
+    """An operator with a subgraph or a Triton kernel counts too, though FX takes it for pure."""
+    return node.op == "call_function" and (node.is_impure() or isinstance(node.target, torch._ops.HigherOrderOperator))
 
 
 def inline(traced: Graph, inputs: Sequence[Node], before: Node, meta: dict[str, Any]) -> tuple[Any, list[Node]]:

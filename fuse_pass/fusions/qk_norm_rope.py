@@ -162,7 +162,8 @@ def _described(region: Region, core: Node, rotation: Rotation | None) -> Region:
         "add": any(node.target is aten.add.Tensor and node < min(inner) for node in region.nodes) if inner else False,
         "norm": bool(norms),
         **dict.fromkeys(region.activations, True),
-        "complex rotation" if rotation and fake(core).is_complex() else "rotation": rotation is not None,
+        "complex rotation" if rotation and fake(core).is_complex() else "rotation": any(map(rotation_at, region.nodes))
+        or rotation is not None,
         "cat": bool(joins),
         "fp8": region.quantises,
         "cache write": bool(region.writes),

@@ -13,6 +13,7 @@ from fuse_patterns.fx.nodes import aten, dependents, is_cast, is_generated, is_n
 from fuse_patterns.fx.pointwise import X, arithmetic, function_of
 from fuse_patterns.matchers.gates import computed, is_gated_sum, is_residual_sum, swiglu_result
 from fuse_patterns.matchers.norms import LAST_AXES_NORMS, Norm
+from fuse_patterns.matchers.rope import rotation_at
 from fuse_patterns.matchers.written_norms import row_norm
 from fuse_patterns.region.grow import branches_after, cone, data_inputs, is_free, main_part, prepared
 from fuse_patterns.region.index_maps import is_move
@@ -147,7 +148,9 @@ def _described(region: Region, cores: Mapping[Node, Core]) -> Region:
     inner = {node for core in cores.values() for node in core.nodes}
     sums = [node for node in region.nodes - inner if node < max(inner) and is_residual_sum(node)]
     features = ["add"] * bool(sums) + [core.feature for core in cores.values()]
-    features += ["modulation"] * any(core.scales & region.nodes for core in cores.values())
+    rotations = list(filter(None, map(rotation_at, region.nodes)))
+    unturned = region.nodes.difference(*(rotation.way for rotation in rotations))
+    features += ["modulation"] * any(core.scales & unturned for core in cores.values()) + ["rotation"] * bool(rotations)
     features += region.activations * all(core.family != SWIGLU for core in cores.values())
     features += ["fp8"] * region.quantises + ["cache write"] * bool(region.writes)
     return replace(region, anchors=tuple(anchors), features=tuple(dict.fromkeys(features)))

@@ -21,7 +21,8 @@ from fuse_patterns.region.supported_ops import reduced_axes
 Guesses = Iterator[tuple[Any, ...]]
 
 
-def recompose(graph: Graph, ops: Collection[Any]) -> None:
+def recompose(graph: Graph, ops: Collection[Any]) -> set[Node]:
+    """Return the calls that were put together."""
     wanted = {str(op): op for op in GUESSES.keys() & ops if decompositions.has_decomposition(op)}
     calls: dict[tuple[Any, Hashable], list[Node]] = {}
     for node in graph.nodes:
@@ -29,9 +30,10 @@ def recompose(graph: Graph, ops: Collection[Any]) -> None:
         if op and node.target is not op and tensor_meta.tensors_in(fake(node)):
             origins = tuple(getattr(each, "name", None) for each in node.meta.get("from_node", ()))
             calls.setdefault((op, origins), []).append(node)
-    builder = GraphBuilder(graph) if calls else None
+    builder = GraphBuilder(graph)
     for (op, _), nodes in calls.items():
-        _recompose_call(builder, op, nodes)  # type: ignore[arg-type]
+        _recompose_call(builder, op, nodes)
+    return {node for node in builder.made if node.target in ops}
 
 
 def _recompose_call(builder: GraphBuilder, op: Any, nodes: Sequence[Node]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from fuse_kernels import hardware
-from fuse_kernels.sizes import same_shape
+from fuse_kernels.sizes import dimension_order, is_dense, same, same_shape
 from fuse_pass._torch import fx_graph, tensor_meta
 from fuse_pass.cost.barriers import Kernel
 from fuse_pass.cost.model import Cost, Estimate, pass_bytes
@@ -56,8 +56,11 @@ class Match(Site):
         graph, inputs = fx_graph.traced_call(lambda *args: _listed(self.replacement(*args)), self.arguments, {})
         if any(node.op == "get_attr" for node in graph.nodes):
             raise ValueError("the replacement holds a tensor of its own; pass that among the inputs")
-        if mutating := [node for node in graph.nodes if node.op == "call_function" and node.is_impure()]:
-            raise ValueError(f"the replacement has a side effect in {mutating[0].target}; put that into a custom op")
+        if effect := next(filter(fx_graph.has_side_effect, graph.nodes), None):
+            raise ValueError(
+                f"the replacement has a side effect in {effect.target}; use a custom op that mutates nothing"
+            )
+        graph.eliminate_dead_code()
         results = list(graph.output_node().args[0])  # type: ignore[arg-type]
         if len(results) != len(self.outputs) or not all(map(_is_like, results, self.outputs)):
             got, want = ([_type(node) for node in nodes] for nodes in (results, self.outputs))
@@ -84,12 +87,13 @@ class Match(Site):
         return Estimate(floor, self.saving, before, after, drawback, hardware.unsupported(fake(largest).device))
 
     def _changes_aliasing(self) -> bool:
-        """An output that others can see must have memory of its own, both before and after."""
-        olds, news = (list(map(memory_of, nodes)) for nodes in (self.outputs, self.traced[0].output_node().args[0]))  # type: ignore[arg-type]
-        return any(
-            old not in self.nodes or new.op == "placeholder" or olds.count(old) > 1 or news.count(new) > 1
-            for output, old, new in zip(self.outputs, olds, news, strict=True)
-            if escapes(output)
+        """No result may lie in an input's memory. One that others can see must have a dense memory of its own."""
+        results: Any = self.traced[0].output_node().args[0]
+        olds, news = (list(map(memory_of, nodes)) for nodes in (self.outputs, results))
+        return any(new.op == "placeholder" for new in news) or any(
+            old not in self.nodes or olds.count(old) > 1 or news.count(new) > 1 or not all(map(_fills_memory, pair))
+            for *pair, old, new in zip(self.outputs, results, olds, news, strict=True)
+            if escapes(pair[0])
         )
 
     def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
@@ -106,6 +110,15 @@ def _unused_without(outputs: Sequence[Node], inputs: set[Node]) -> set[Node]:
             found.add(node)
             pending = sorted({*pending, *node.all_input_nodes} - found)
     return found
+
+
+def _fills_memory(node: Node) -> bool:
+    tensor, whole = fake(node), fake(memory_of(node))
+    return (
+        is_dense(tensor, dimension_order(tensor))
+        and same(tensor.storage_offset(), 0)
+        and same(tensor.numel(), whole.numel())
+    )
 
 
 def _listed(results: Any) -> list[Any]:

@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 from torch._inductor import standalone_compile
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.utils import fresh_cache
 
 import fuse_pass
@@ -179,6 +180,48 @@ def test_a_graph_with_gradients_is_left():
     assert not report.fused and all("gradients are wanted" in site.reason for site in report.sites)
 
 
+def test_a_subgraph_of_a_graph_with_gradients_is_left_too():
+    def fn(x, w):
+        return torch.cond(x.sum() > 0, lambda x, w: x + w * x.flip(0), lambda x, w: x * w, (x, w))
+
+    seen = []
+    with pytest.raises(Stop), fuse_pass.record() as report:
+        theirs = lambda graph: Stopping()(graph) if "cond" in str(graph) else seen.append(graph)  # noqa: E731
+        torch.compile(fn, options=inductor_config({HOOK: theirs}))(
+            *(torch.randn(8, 16).requires_grad_() for _ in range(2))
+        )
+    assert seen and report.sites and all("gradients are wanted" in site.reason for site in report.sites)
+
+
+def test_blocks_with_equal_settings_share_their_code():
+    assert inductor_config() == inductor_config() != inductor_config(force=True)
+    args = arguments()
+    torch.compile(model, options=inductor_config())(*args)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(torch.compile(model, options=inductor_config())(*args), model(*args))
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_under_the_backend_its_options_hold_and_a_site_is_listed_once(force):
+    settings = inductor_config(inductor_config(disable="norm_act"), disable="layout")
+    with fuse_pass.record() as report:
+        torch.compile(model, backend=fuse_pass.FusedBackend(force=force), options=settings)(*arguments())
+    assert [site.reason for site in report.sites] == ["disabled by fuse_pass.disable"]
+
+
+def test_an_op_that_an_engines_table_keeps_whole_stays_whole():
+    theirs, table = Stopping(), {op: rule for op, rule in select_decomp_table().items() if "silu" not in str(op)}
+
+    def engine(module, inputs):
+        return compile_fx(
+            module, inputs, config_patches=inductor_config({HOOK: theirs}, force=True), decompositions=table
+        )
+
+    with pytest.raises(Stop):
+        torch.compile(lambda x: F.silu(x), backend=engine)(torch.randn(8))
+    assert "aten.silu.default" in theirs.seen
+
+
 def test_under_aot_inductor_nothing_is_fused_and_the_report_says_why():
     program = torch.export.export(torch.nn.Sequential(torch.nn.GroupNorm(4, 16), torch.nn.SiLU()), arguments()[:1])
     with torch.no_grad(), fuse_pass.record() as report, pytest.raises(Stop):
@@ -202,7 +245,7 @@ DECOMPOSED = {
     "reflect": lambda x, w, b: F.pad(model(x, w, b)[..., 0].contiguous(), (1, 2), "reflect"),
     "reflect_2d": lambda x, w, b: F.pad(model(x, w, b), (1, 2, 0, 1), "reflect"),
     "layer_norm": lambda x, w, b: F.layer_norm(x.flatten(2).mT.contiguous() + x.flatten(2).mT.flip(1), (16,), w, b),
-    "rms_norm": lambda x, w, b: F.rms_norm(x.flatten(2)[..., :16], (16,), w),
+    "rms_norm": lambda x, w, b: F.rms_norm(x.flatten(2).mT.contiguous().cumsum(0), (16,), w),
 }
 
 

@@ -162,6 +162,15 @@ return t0""",
     )
 
 
+def test_a_later_family_names_a_rotation_that_it_takes_in(card_of):
+    def fn(k, cos, sin):
+        return (half_split(F.layer_norm(k, (128,)), cos, sin) * k).sum(-1)
+
+    card_of((9, 0))
+    (site,) = rewritten(fn, *(randn(64, 128) for _ in range(3)), options=Options(), fake_gpu=True).report.sites
+    assert (site.outcome, site.absorbed) == ("fused", "LayerNorm + rotation")
+
+
 def test_a_site_that_all_decline_has_the_first_ones_entry_alone():
     result = rewritten(quantised, randn(4, 1024), randn(1024), options=Options())
     assert [(site.family, site.outcome) for site in result.report.sites] == [("norm_act", "left")]

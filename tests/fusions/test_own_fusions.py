@@ -1,19 +1,22 @@
 """A user's fusion is decided, verified, reported and keyed like ours."""
 
-import functools
+import os
 
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from expecttest import assert_expected_inline
 from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
 
 import fuse_pass
-from fuse_pass import Cost, Declined, FusedBackend, Fusion, Match, cache_key, inductor_config
+from fuse_pass import Cost, Declined, FusedBackend, Fusion, Match, inductor_config
 from fuse_pass.faults import FusePassWarning
 from fuse_pass.options import Options
 from fuse_pass.verify.sites import VerificationError
+from tests.support import offline
 from tests.support.graphs import rewritten
 
 aten = torch.ops.aten
@@ -149,10 +152,38 @@ def test_it_runs_before_ours_and_a_site_that_it_declines_is_still_ours():
     assert rewritten(fn, x, options=forced(declining)).report.found == {"rms_norm": 1}
 
 
-def test_a_replacement_may_not_hand_the_caller_an_input():
-    options = forced(fusion(lambda x: x))
-    (site,) = rewritten(lambda x: x.relu().square(), torch.randn(8), options=options).report.sites
+@pytest.mark.parametrize(
+    ("fn", "replacement"),
+    [
+        (lambda x: x.relu().square(), lambda x: x),
+        (lambda x: x.relu().square().sin(), lambda x: x.view(-1)),  # A later write to x would change it.
+        (lambda x: x.relu().square().as_strided([4], [1], 2), lambda x: F.pad(relu2(x), (3, 0))[3:]),
+    ],
+)
+def test_a_replacement_may_not_change_what_memory_is_seen(fn, replacement):
+    (site,) = rewritten(fn, torch.randn(8), options=forced(fusion(replacement))).report.sites
     assert "share memory" in site.reason
+
+
+@triton.jit
+def copy_kernel(x, y):
+    tl.store(y, tl.load(x))
+
+
+def warning_on_a_bare_launch():
+    def launch(x):
+        y = torch.empty_like(x)
+        torch.library.wrap_triton(copy_kernel)[(1,)](x, y)
+        return y
+
+    with pytest.warns(FusePassWarning) as caught:
+        code = offline.generated_code(mlp, arguments(), options=inductor_config(fusions=[fusion(launch)]))
+    return [str(each.message) for each in caught if each.category is FusePassWarning], offline.launches(code)
+
+
+def test_a_launch_outside_a_custom_op_is_refused_and_not_dropped(pretending):
+    (message,), launches = pretending(warning_on_a_bare_launch)
+    assert "side effect in triton_kernel_wrapper_mutation" in message and len(launches) == 3
 
 
 TABLE = torch.ones(16)
@@ -197,50 +228,17 @@ def test_verify_names_a_wrong_fusion():
         torch.compile(mlp, backend=backend)(*arguments())
 
 
-def scaled(factor, x):
-    return relu2(x) * factor
-
-
 @pytest.mark.parametrize("standalone", [False, True])
-def test_the_cache_hits_until_the_fusion_changes(standalone):
-    def hit(factor):
+def test_the_code_is_cached_by_what_the_fusion_made_of_the_graph(standalone, monkeypatch):
+    def hits(factor):
         torch.compiler.reset()
         counters.clear()
-        options = {"force": True, "fusions": [fusion(functools.partial(scaled, factor))]}
+        monkeypatch.setenv("FACTOR", factor)
+        options = {"force": True, "fusions": [fusion(lambda x: relu2(x) * int(os.environ["FACTOR"]))]}
         how = {"options": inductor_config(**options)} if standalone else {"backend": FusedBackend(**options)}
         x, w = arguments()
-        torch.testing.assert_close(torch.compile(mlp, **how)(x, w), factor * mlp(x, w))
-        return counters["aot_autograd"]["autograd_cache_hit"]
+        torch.testing.assert_close(torch.compile(mlp, **how)(x, w), int(factor) * mlp(x, w))
+        return counters["inductor"]["fxgraph_cache_hit"]
 
     with fresh_cache():
-        assert [hit(1), hit(1), hit(2)] == [0, 1, 0]
-
-
-def key(source):
-    names = {"torch": torch, "Cost": Cost}
-    exec(source, names)
-    return cache_key.key_of(Options(fusions=(Fusion("own", names["match"]),)), False)
-
-
-def test_the_key_follows_all_that_the_code_names():
-    sources = [
-        "match = lambda node, context: node",
-        "match = lambda node, context: context",
-        "match = lambda node, context: node.args",
-        "match = lambda node, context: lambda: 1",
-        "match = lambda node, context: lambda: 1.0",
-        *(f"match = lambda node, context, n={n}: n" for n in (1, 2)),
-        *(f"n = {n}; match = lambda *_: helper(); helper = lambda: n" for n in (1, [1], [[1]], {1}, {1: 2}, {1: 3})),
-        *(f"n = {n}; match = lambda *_: n" for n in ("torch.half", "torch.float", "Cost(1)", "Cost(2)", "torch.sin")),
-        *(f"n = torch.ops.aten.{op}; match = lambda *_: n" for op in ("add", "add.Tensor", "add.Scalar")),
-        *(f"m = type(torch)('m'); m.n = {n}; match = lambda *_: m.n" for n in (1, 2)),
-        *(f"a = lambda: 1; b = lambda: 2; n = [a, b, {last}]; match = lambda *_: n" for last in "ab"),
-    ]
-    keys = list(map(key, sources))
-    assert all(keys) and len(set(keys)) == len(keys)
-    assert keys == list(map(key, sources))
-
-
-@pytest.mark.parametrize("value", ["torch.ones(3)", "object()", "type('Own', (), {'__module__': 'own'})", "[1].index"])
-def test_what_no_key_can_stand_for_turns_the_caches_off(value):
-    assert key(f"n = {value}; match = lambda *_: n") is None
+        assert [hits("1"), hits("1"), hits("2")] == [0, 1, 0]

@@ -54,7 +54,7 @@ def rewriting(options=FORCE, run=True):
         faults.warn(result.report)
         result.text = text_of(module.graph)
         if not options.exact:
-            decompositions.decompose(module.graph, options.kept_whole)
+            decompositions.decompose(decompositions.calls_of(module.graph, options.kept_whole))
         module.recompile()
         return module if run else lambda *_: [node.meta["val"] for node in module.graph.output_node().args[0]]
 
