@@ -104,8 +104,9 @@ def _compile(
     try:
         compiled = compiled_with(fuse)
         if options.verify:
-            unchecked = compiled_with(FusePass(dataclasses.replace(options, verify=False), training, detailed=False))
-            compiled = graphs.checked(module, unchecked, compiled)
+            unchecked = FusePass(dataclasses.replace(options, verify=False), training, detailed=False)
+            unchecked.cached = False
+            compiled = graphs.checked(module, compiled_with(unchecked), compiled)
     except Exception as error:
         return None, _after(error, module, inputs, inductor, options)
     return compiled, joined(fuse.reports) if fuse.reports else None

@@ -16,13 +16,11 @@ from .options import Options
 from .passes.channels_last import library_settings
 
 
-def key_of(options: Options, training: bool | None, must_run: bool = False) -> str | None:
-    """Return None if the caches must be off. With `must_run`, the first one always misses.
+def key_of(options: Options, training: bool | None, must_run: bool = False) -> str:
+    """With `must_run`, the first cache always misses.
 
     It does so with a user's fusions too, since no key can cover all that their code depends on.
     """
-    if options.verify:
-        return None
     misses = (must_run or options.fusions) and not hooks.is_generating_code()
     own = (options.force, options.exact, sorted(options.disable), [fusion.name for fusion in options.fusions])
     return repr((_source_hash(), *own, training, library_settings(), secrets.token_hex() if misses else ""))

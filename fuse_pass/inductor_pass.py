@@ -24,6 +24,7 @@ class FusePass(hooks.ChainedPass):
 
     def __init__(self, options: Options, training: bool | None = None, detailed: bool = True) -> None:
         self.options, self.training, self.detailed = options, training, detailed
+        self.cached = not options.verify  # A check names its site by a number that only this process knows.
         self.reports: list[Report] = []  # There is one for each graph and subgraph, and none after a cache hit.
 
     def added_to(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,7 +34,7 @@ class FusePass(hooks.ChainedPass):
         return eager_ops.HandToEager().added_to(patched) if self.options.exact else patched
 
     def key(self) -> str | None:
-        return cache_key.key_of(self.options, self.training)
+        return cache_key.key_of(self.options, self.training) if self.cached else None
 
     def fuse(self, graph: Graph) -> None:
         if self.options.exact:
@@ -55,7 +56,7 @@ class StandalonePass(FusePass):
     __reduce__ = object.__reduce__  # A serving engine pickles its settings for the processes that compile.
 
     def key(self) -> str | None:
-        return cache_key.key_of(self.options, None, must_run=recording())
+        return cache_key.key_of(self.options, None, must_run=recording()) if self.cached else None
 
     def __eq__(self, other: object) -> bool:
         """Functions that are compiled with equal settings share their code, as repeated blocks must."""

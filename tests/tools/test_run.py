@@ -139,7 +139,7 @@ import torch
 from torch import compile
 from torch.nn.attention.flex_attention import flex_attention
 from tests.support import snippets
-from fuse_pass.running import _REPORTS
+from fuse_pass.tools.launcher import _REPORTS
 
 assert not torch._inductor.config.size_asserts
 device = sys.argv[1]
