@@ -1,5 +1,8 @@
+import gc
 import multiprocessing
 import os
+import zlib
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -10,10 +13,15 @@ HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Each empty cache would build trial programs for the CPU.
+if "PYTEST_XDIST_WORKER" in os.environ:  # There is a worker for each core already.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+QUICK_CASES = 2  # Without --slow, a test that is marked `many` runs this many of its cases on the CPU.
 FLAGS = {
     "survey": "over a hundred public models at tiny sizes",
     "pretrained": "two small models that are downloaded from Hugging Face",
-    "slow": "tests that compile much, or in further processes",
+    "slow": "tests that compile much or in further processes, and every case of those that have many",
 }
 
 
@@ -26,6 +34,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for flag, meaning in FLAGS.items():
         config.addinivalue_line("markers", f"{flag}: {meaning}; skipped without --{flag}")
+    config.addinivalue_line("markers", "many: has many cases, of which only a few run on the CPU without --slow")
     # Not in pyproject.toml, which would import the kernels before the interpreter is chosen.
     config.addinivalue_line("filterwarnings", "error::fuse_pass.faults.FusePassWarning")
 
@@ -43,6 +52,19 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason=f"needs --{flag}"))
         if item.get_closest_marker("gpu") and INTERPRETED:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    cases = defaultdict(list)
+    for item in () if config.getoption("slow") else items:
+        if item.get_closest_marker("many") and not any(map(item.get_closest_marker, ("gpu", "skip"))):
+            cases[item.function].append(item)
+    for each in cases.values():
+        for item in sorted(each, key=lambda item: zlib.crc32(item.name.encode()))[QUICK_CASES:]:
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))
+
+
+def pytest_collection_finish():
+    """Tracing makes many small objects, and each collection would walk all of torch's."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture(autouse=True)

@@ -54,6 +54,7 @@ def test_ways_to_ask(how):
     assert (site.family, site.source, site.outcome) == ("norm_act", MODEL_LINE, "fused")
 
 
+@pytest.mark.slow
 def test_the_name_needs_no_import(tmp_path):
     script = "import torch; print(torch._dynamo.lookup_backend('fuse_pass'))"
     found = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
@@ -136,6 +137,7 @@ def test_a_users_own_pass_runs_after_ours():
     assert torch._inductor.config.joint_custom_pre_pass is None
 
 
+@pytest.mark.slow
 def test_ops_that_match_nothing_reach_inductor_decomposed(device):
     def fn(x, w):
         y = F.layer_norm(F.pad(F.silu(x), (1, 1, 1, 1), "reflect"), (8,))
@@ -229,6 +231,7 @@ def test_cuda_graphs_and_freezing(how):
         assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).current_node is not None
 
 
+@pytest.mark.slow
 def test_the_demo(capsys):
     assert cli.main(["demo"]) == 0
     printed = capsys.readouterr().out

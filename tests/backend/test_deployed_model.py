@@ -187,6 +187,7 @@ def test_a_lora_is_hot_swapped_with_no_new_compilation(device):
     assert_fused(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [SLOW_CPU, GPU])
 def test_each_of_two_unmerged_loras_gives_its_own_results(device):
     work = workload(device)
@@ -208,6 +209,7 @@ def offloaded(deploy, device):
     return deploy(work)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize("deploy", [deployments.offload, deployments.group_offload])
 def test_cpu_offload(deploy, device):
@@ -241,6 +243,7 @@ def test_group_offload_waits_for_weights_that_come_late(monkeypatch):
             assert error(compiled(*work.args), work.fn(*work.args)) < TOLERANCE[BF16]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("deploy", "device"),
     [(deployments.int8, "cpu")]

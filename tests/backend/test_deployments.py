@@ -38,6 +38,7 @@ def test_modes(context, how, tolerance):
     assert report.fused == SITES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dynamic", "graphs"), [(None, 2), (True, 1)])
 def test_new_lengths_compile_no_more_graphs_than_dynamo_asks_for(dynamic, graphs):
     block = Block()

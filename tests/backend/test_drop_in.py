@@ -59,6 +59,7 @@ USES = {
 }
 
 
+@pytest.mark.many
 @BOTH
 @pytest.mark.filterwarnings("ignore:dynamo_pgo")
 @pytest.mark.parametrize("use", USES)
@@ -94,6 +95,7 @@ def is_channels_last(options):
     return "(2, 8, 4, 4), (128, 1, 32, 8)" in offline.generated_code(model, args, backend="fuse_pass", options=options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wanted", [False, True])
 def test_the_layout_follows_inductors_option(wanted, pretending):
     assert pretending(is_channels_last, {"layout_optimization": wanted}) == wanted

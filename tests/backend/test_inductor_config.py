@@ -273,6 +273,7 @@ def graph_and_sites(name, dynamic, dtype, standalone):
     ]
 
 
+@pytest.mark.many
 @pytest.mark.parametrize(("dynamic", "dtype"), [(False, torch.bfloat16), (True, torch.float32)])
 @pytest.mark.parametrize("name", DECOMPOSED)
 def test_a_decomposed_op_is_fused_as_under_the_backend(name, dynamic, dtype, pretending):

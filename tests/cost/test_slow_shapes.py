@@ -16,6 +16,7 @@ def reason(name, full=True):
     return sites[0].reason if sites[0].outcome == "left" else None
 
 
+@pytest.mark.many
 @pytest.mark.parametrize(
     ("slow", "cause", "fast"),
     [

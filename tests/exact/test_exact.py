@@ -72,6 +72,7 @@ return t3, t3.1""",
     )
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("name", CASES)
 def test_the_kernel_of_a_site_keeps_its_values(name, kernels, established):
     fn, args = CASES[name]()
@@ -121,6 +122,7 @@ def code_and_ptx(name):
     return offline.launches(code), [kernel.asm["ptx"] for kernel in offline.build(code).values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qk_partial", "swiglu7", "modulated_1152", "rms_3x5120", "indexer_k_store"])
 def test_an_exact_site_is_one_launch_with_no_approximate_division(pretending, name):
     launches, (ptx,) = pretending(code_and_ptx, name)
@@ -230,6 +232,7 @@ BEFORE_A_CONVOLUTION = {
 }
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("step", BEFORE_A_CONVOLUTION)
 @pytest.mark.parametrize(("samples", "dynamic"), [(1, False), (1, True), (2, False)])
 def test_tokens_viewed_as_an_image_are_convolved_in_eagers_layout(samples, dynamic, step, device):
@@ -253,6 +256,7 @@ def test_a_cat_that_is_both_contiguous_and_channels_last_is_convolved_in_eagers_
     assert_exact(fn, [randn(*shape, dtype=F32).permute(0, 3, 1, 2), randn(96, shape[-1], 3, 3, dtype=F32)], EXACT)
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("shape", [(2, 12, 14, 1), (2, 1, 1, 96)], ids=["one_channel", "one_pixel"])
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("step", [lambda x: x * 2, F.silu], ids=["product", "silu"])
@@ -265,6 +269,7 @@ def test_pointwise_work_on_what_is_both_contiguous_and_channels_last_runs_in_eag
     assert "runs in eager" in str(assert_exact(fn, args, EXACT, dynamic=dynamic))
 
 
+@pytest.mark.slow
 def test_an_image_decoder_with_attention_has_eagers_bits_for_one_sample(device):
     from diffusers import AutoencoderKL
 
@@ -385,6 +390,7 @@ def compare_model(build, device):
     return report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [n if n == "h3_vae" else pytest.param(n, marks=pytest.mark.gpu) for n in MODELS])
 def test_a_benchmark_model_has_eagers_bits(name):
     device = "cpu" if hardware.unsupported(torch.device("cuda")) else "cuda"
@@ -404,6 +410,7 @@ def test_a_public_model_has_eagers_bits(name):
 EITHER = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("where", EITHER)
 @pytest.mark.parametrize("name", [name for name in TRAPS if not needs_gpu(TRAPS[name])])
 def test_a_trap_has_eagers_bits(name, where):
@@ -413,6 +420,7 @@ def test_a_trap_has_eagers_bits(name, where):
         assert_exact(trap.fn, trap.calls[0], **trap.compile_kwargs)
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("where", EITHER)
 def test_a_perturbed_graph_has_eagers_bits(seed, where):
     fn, args, source = generate(seed)

@@ -31,6 +31,7 @@ def reduced(name, x):
     return got[:, 0].contiguous()
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("itemsize", [4, 2])
 @pytest.mark.parametrize(("rows", "width"), SUMS)
 def test_a_sum_keeps_its_order(kernel_device, rows, width, itemsize):
@@ -39,6 +40,7 @@ def test_a_sum_keeps_its_order(kernel_device, rows, width, itemsize):
     assert_same_bits(reduced(name, x).cpu(), torch.from_numpy(want))
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("width", NORM_WIDTHS[:7])
 def test_the_statistics_of_a_norm_keep_their_order(kernel_device, width):
     if kernel_device == "cuda":

@@ -11,6 +11,7 @@ from tests.support.graphs import rewriting
 from tests.support.rows import both_ways
 
 
+@pytest.mark.many
 def test_a_perturbed_graph_keeps_its_values(seed, kernels):
     """Each site is held to eager on its own inputs. Later steps can magnify a rounding, so the ends get more room."""
     fn, args, source = generate(seed)

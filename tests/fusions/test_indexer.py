@@ -79,6 +79,7 @@ return """,
     )
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("store", STORES)
 def test_each_store(store, kernels):
     assert_one_op(stored(*indexer(store), kernels))
@@ -89,6 +90,7 @@ def test_each_quantiser(quantiser, kernels):
     assert_one_op(stored(*indexer("assigned", quantiser), kernels))
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("seed", range(10))
 def test_the_parts_compose(seed, kernels):
     choose = random.Random(seed).choice
@@ -96,6 +98,7 @@ def test_the_parts_compose(seed, kernels):
     assert_one_op(stored(*indexer(*(choose(list(part)) for part in (STORES, QUANTISERS, NORMS, PAIRINGS))), kernels))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["byte_indices", "flat_scatter", "retyped", "assigned", "record_fields"])
 def test_any_number_of_tokens(store, kernels):
     fn, args = indexer(store)
@@ -119,6 +122,7 @@ def test_a_negative_slot_counts_from_the_end(store, kernels):
     assert_one_op(stored(*indexer(store, slots=[-1, 3, -40, -9]), kernels))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["byte_indices", "retyped", "unflattened"])
 def test_a_page_of_symbolic_width(store, kernels):
     assert_one_op(stored(*indexer(store), kernels, dynamic=True))
@@ -349,6 +353,7 @@ def code_of(case, dynamic=False, force=False):
     return code
 
 
+@pytest.mark.many
 @pytest.mark.parametrize(("case", "dynamic"), [*((case, False) for case in CASES), ("buffer", True)])
 def test_the_cache_is_never_copied(pretending, case, dynamic):
     code = pretending(code_of, case, dynamic)

@@ -142,6 +142,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("trace", ["cpu", "cuda", "dynamic"])
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spelling_is_one_fused_site(name, trace):

@@ -60,6 +60,7 @@ def streams(text, image, w, cos, sin, join_first):
     return torch.cat([neighbours(norm(x, own), cos[at], sin[at]) for x, own, at in parts], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("join_first", [True, False])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_joined_streams(join_first, dynamic, kernels):

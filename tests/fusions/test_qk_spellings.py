@@ -147,6 +147,7 @@ def test_no_complex_op_is_left_in_a_table(table):
     assert not {"view_as_real", "complex", "polar"} & set(result.calls)
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("name", NORMS)
 def test_each_norm(name, kernels):
     result = fused(lambda x, w, b, *table: neighbours(NORMS[name](x, w, b), *table), *arguments(), kernels=kernels)
@@ -154,6 +155,7 @@ def test_each_norm(name, kernels):
     assert [site.reason for site in result.report.sites] == ["forced: norm + rotation"]
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("name", ROTATIONS)
 def test_each_rotation(name, kernels):
     def fn(x, w, b, cos, sin):
@@ -173,6 +175,7 @@ def test_norms_as_a_gpu_traces_them(name):
 
 @pytest.mark.parametrize("rotation", ["halves_in_fp32", "neighbours"])
 @pytest.mark.parametrize("width", [32, 64, 128])
+@pytest.mark.many
 def test_a_layer_norm_of_a_head_has_atens_bits(width, rotation, kernels):
     def fn(x, w, b, cos, sin):
         return ROTATIONS[rotation](F.layer_norm(x.float(), (width,), w, b), cos, sin).to(BF16)
@@ -212,6 +215,7 @@ def composed(seed):
     return fn, (first, w, b, *tables)
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("seed", range(24))
 def test_random_compositions(seed, kernels):
     fn, args = composed(seed)
@@ -220,6 +224,7 @@ def test_random_compositions(seed, kernels):
     assert result.calls.count("qk_norm_rope") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rotation", ["halves", "assigned", "complex", "leading_part"])
 def test_every_size_symbolic(rotation, kernels):
     def fn(x, w, b, cos, sin):
@@ -263,6 +268,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_is_fused_as_written(name):
     result = fused(VARIANTS[name], *arguments())

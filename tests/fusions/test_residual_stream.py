@@ -163,6 +163,7 @@ def test_each_modulation(modulation, kernels):
     assert result.report.fused["rms_norm"] == (modulation == "rms_norm")
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("seed", range(12))
 def test_random_blocks(seed, kernels):
     draw = random.Random(seed)

@@ -39,6 +39,7 @@ def scaled_code(fn, as_tensor):
 
 
 @pytest.mark.parametrize(("fn", "as_tensor"), [(branch, False), (branch, True), (image, True)])
+@pytest.mark.many
 def test_a_cuda_graph_captures_no_number_of_the_hosts(fn, as_tensor, pretending):
     (captured,) = re.findall(r"(?s)def partition_\d.*?\n    return", pretending(scaled_code, fn, as_tensor))
     assert "fuse_pass" in captured

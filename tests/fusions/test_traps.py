@@ -9,6 +9,7 @@ from tests.support.checking import check
 from tests.support.traps import TRAPS, needs_gpu
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("name", TRAPS)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_trap(name, device):

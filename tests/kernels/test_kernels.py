@@ -39,11 +39,13 @@ def check(op, multiprocessors=132):
             assert (a != b).sum() <= 1 + 0.005 * a.numel()
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("name", CALLS)
 def test_kernels_equal_the_reference(name, kernel_device):
     check(CALLS[name]())
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("tiling", SPLIT_TILINGS)
 @pytest.mark.parametrize("name", GROUP_NORMS)
 def test_group_norm_split_over_programs(name, tiling, kernel_device, monkeypatch):
@@ -56,6 +58,7 @@ def test_group_norm_split_over_programs(name, tiling, kernel_device, monkeypatch
     check(op)
 
 
+@pytest.mark.many
 @pytest.mark.parametrize(("channels", "groups"), [(64, 32), (320, 32), (96, 32), (60, 5), (48, 1), (24, 24)])
 @pytest.mark.parametrize("order", [None, LAST4])
 def test_a_program_holds_many_groups_of_a_short_sample(channels, groups, order, kernel_device):

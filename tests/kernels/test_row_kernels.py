@@ -18,6 +18,7 @@ def check(op):
         return op.run_kernels()
 
 
+@pytest.mark.many
 @pytest.mark.parametrize(
     ("rows", "width"), [(1, 1), (3, 7), (9, 256), (5, 257), (3, 1000), (2, 5120), (1, 32768), (2, 33000)]
 )
@@ -25,6 +26,7 @@ def test_rows_of_any_width(rows, width, kernel_device):
     check(add_layer_norm(rows, width))
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("seed", range(10))
 def test_random_rotations(seed, kernel_device):
     draw = random.Random(seed)
@@ -48,6 +50,7 @@ def test_moments_at_any_width(width, stored, kernel_device):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.many
 def test_tilings_for_many_rows(seed, kernel_device):
     """A card of one multiprocessor gives small tensors the launch shapes of large ones."""
     width = [64, 128, 96, 640, 1280, 3072][seed]

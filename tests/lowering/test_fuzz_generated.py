@@ -31,6 +31,7 @@ def code_for(kind, seed):
 
 
 @pytest.mark.parametrize("kind", ["caches", pytest.param("chains", marks=pytest.mark.slow)])
+@pytest.mark.many
 def test_generated_code_gives_eagers_values(kind, seed, kernels, pretending):
     fn, args, source = GENERATORS[kind](seed)
     trap, args = Trap(fn, []), tuple(arg.to(kernels) for arg in args)

@@ -58,6 +58,7 @@ def block_accesses(capability, dynamic):
     return {name: ("ld.global.v4.b32" in text, "st.global.b16" in text) for name, text in ptx.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("capability", "dynamic"), [(80, False), (90, True), (100, False)])
 def test_kernels_build_and_move_16_bytes_at_a_time(pretending, capability, dynamic):
     accesses = pretending(block_accesses, capability, dynamic)
@@ -134,6 +135,7 @@ def forced_code(fn, dynamic):
     return offline.generated_code(fn, small_arguments(), backend=FusedBackend(force=True), dynamic=dynamic)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "dynamic"),
     [(interleaved_frames, False), (computed_inputs, False), *product([streaming_block, cropped_cache], [False, True])],

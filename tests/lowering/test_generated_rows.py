@@ -29,6 +29,7 @@ def subgraph_build(name, capability):
     return [launch for launch in offline.launches(code) if "view_as_real" not in launch], kernel.asm["ptx"]
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("name", AT_THE_FLOOR)
 def test_a_subgraph_is_one_launch_with_wide_accesses(pretending, name):
     cards = CARDS[1:] if "store" in name else CARDS  # sm80 has no fp8
@@ -170,6 +171,7 @@ def test_reads_of_the_old_contents_stay_in_front_of_a_write(pretending):
     assert max(allocated) == 2 * 3 * 4 * 16
 
 
+@pytest.mark.many
 @pytest.mark.parametrize(
     ("case", "dynamic"),
     [(static_cache, False), (static_cache, True), (layer_of_a_pool, False), (transposed_tables, False)]

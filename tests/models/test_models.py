@@ -21,6 +21,7 @@ def errors(outputs, expected):
     return [((a.float() - b.float()).norm() / b.float().norm()).item() for a, b in pairs]
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("name", EXPECTED)
 def test_every_site_of_a_benchmark_model_is_found(name):
     work = MODELS[name](False)
@@ -108,6 +109,7 @@ def hunyuan():
     return net.decoder, (1, 16, 2, 2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [wan_stream, cogvideox, ltx, cosmos, scale_shift_unet, hunyuan])
 def test_rewritten_models_give_eagers_values_in_fp32(build):
     fn, shape = build()

@@ -29,6 +29,7 @@ ROTATED = {
 }
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("name", EXPECTED)
 def test_every_site_of_a_benchmark_model_is_found(name):
     work = MODELS[name](False)
@@ -54,6 +55,7 @@ def test_a_benchmark_model_is_fused_and_gives_eagers_results(name, force):
     assert (got - want).norm() <= 1.25 * (run("inductor") - want).norm()  # as for the full sizes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.survey) for n in SURVEY])
 def test_a_public_model_has_its_sites_fused_and_keeps_its_values(name):
     work, (backend, result) = SURVEY[name](), rewriting()

@@ -102,6 +102,7 @@ print(torch.compile(fn, backend=fuse_pass.FusedBackend(force=True))(torch.full((
 """
 
 
+@pytest.mark.slow
 def test_a_missing_private_api_gives_stock_inductor_and_a_message():
     done = subprocess.run([sys.executable, "-c", MISSING], capture_output=True, text=True, check=False)
     assert done.stdout.startswith("tensor([1."), done.stderr

@@ -83,6 +83,7 @@ OBSERVERS = {
 }
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", OBSERVERS)
 def test_whatever_can_see_strides_sees_eagers(name, dynamic):
@@ -112,6 +113,7 @@ return t7""",
     )
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     ("resample", "repeats"),

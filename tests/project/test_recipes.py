@@ -33,11 +33,13 @@ def check(recipe, result, device, **given):
     return report, counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.slow
 def test_a_pipeline_shares_graphs_among_its_blocks_and_its_tiles(device):
     report, graphs = check(RECIPES["A diffusers pipeline"], "images", device)
     assert (report.found["qk_norm_rope"], report.found["norm_act"], graphs) == (2 * 2, 2 * 7, 2 + 2)
 
 
+@pytest.mark.slow
 def test_a_whole_tiled_decode_is_one_graph(device):
     vae, latent = snippets.image_vae(device)
     vae.enable_tiling()
@@ -48,6 +50,7 @@ def test_a_whole_tiled_decode_is_one_graph(device):
     assert report.fused["norm_act"] == 2 * 7
 
 
+@pytest.mark.slow
 def test_a_video_is_decoded_through_its_frame_cache(device):
     report, graphs = check(RECIPES["A video VAE with a frame cache"], "video", device)
     assert (report.found["norm_act"], graphs, report.graph_breaks) == (3 * 9, 3, [])

@@ -231,12 +231,14 @@ def test_a_function_that_dynamo_gives_up_after_the_last_graph_is_reported(comman
     assert re.search(r"main.py:4 +1 +runs in eager", errors)
 
 
+@pytest.mark.slow
 def test_a_script_whose_only_function_runs_in_eager_is_told_so(command, tmp_path):
     source = "import torch\n@torch.compile\ndef fn(x):\n for _ in x:\n  print(end='')\nfn(torch.ones(2))"
     (tmp_path / "main.py").write_text(source)
     assert re.search(r"(?s)0 graphs compiled.*main.py:5 +1 +runs in eager", command("main.py")[2])
 
 
+@pytest.mark.slow
 def test_a_break_before_the_first_operation_is_reported(command, tmp_path):
     source = "import torch\n@torch.compile\ndef fn(x):\n print(end='')\n return x\nfn(torch.ones(2))"
     (tmp_path / "main.py").write_text(source)

@@ -92,6 +92,7 @@ def test_a_wrong_matcher_is_caught_at_its_line(where, monkeypatch):
         run("qk_norm_rope", where)
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("name", [name for name in TRAPS if not needs_gpu(TRAPS[name])])
 def test_no_trap_raises_a_false_alarm(name):
     trap = TRAPS[name]()
