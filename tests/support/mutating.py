@@ -55,7 +55,7 @@ STORES = [
     "c[0, {slots}] = x[-1]",
     "c = c.index_copy(1, {slots}, x)",
     "other[:, {slots}] = x",
-    "c[:, {slots}] = x; other[:, {slots}] = {read}",
+    "c[:, {slots}] = x; other[:, {slots}] = {read}.clone()",  # In eager, a source that overlaps is read as it is written.
 ]
 DIRECT = "fused_inplace_qknorm_rope(c[0, :n], other[0, -n:], {weight}, {weight}, {angles}, {slots}, is_neox=True)"
 OTHERS = [
