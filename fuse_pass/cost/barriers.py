@@ -1,6 +1,6 @@
 """A kernel that Inductor cannot see into is split from its neighbours. This module counts what that costs."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -13,13 +13,12 @@ from fuse_patterns.fx.nodes import (
     has_bias,
     is_fusible,
     is_generated,
-    is_noop,
     is_tensor,
     is_view,
     memory_of,
     numel,
     readers,
-    users,
+    source,
 )
 from fuse_patterns.region.index_maps import is_move
 
@@ -45,7 +44,7 @@ class Kernel:
         computed = [node for node in set(map(memory_of, self.inputs)) if is_generated(node) or has_bias(node)]
         split_off = [node for node in computed if self.nodes.issuperset(self._consumers(node))]
         split_off += [node for node in self.transposed if node not in split_off]
-        feeding = [end for end in self.ends if all(map(is_generated, set(_readers_and_copies(end)) - self.nodes))]
+        feeding = [end for end in self.ends if all(map(is_generated, set(readers(end, _reorders)) - self.nodes))]
         read_again = [end for end in self.ends if end not in feeding and self._is_read_at_once(end)]
         if len(feeding) < len(self.results):  # A kernel runs anyway, and a later one would compute these again.
             feeding = [end for end in feeding if self.is_cheap(end) or not self._is_read_later(end)]
@@ -79,12 +78,10 @@ class Kernel:
         return not all(is_generated(given) or is_view(given) or given in self.nodes for given in awaited)
 
 
-def _readers_and_copies(node: Node) -> Iterator[Node]:
-    """Yield its readers. A copy into another memory order takes a kernel, and so counts as one."""
-    for user in users(node):
-        reorders = user.target is aten.clone.default and not has_strides(fake(user), fake(node).stride())
-        looked_through = is_view(user) or (is_noop(user) and not (reorders and "memory_format" in user.kwargs))
-        yield from _readers_and_copies(user) if looked_through else [user]
+def _reorders(noop: Node) -> bool:
+    """Return whether it is a copy into another memory order, which takes a kernel."""
+    copies = noop.target is aten.clone.default and "memory_format" in noop.kwargs
+    return copies and not has_strides(fake(noop), fake(source(noop)).stride())
 
 
 def destinations(nodes: Iterable[Node], depth: int = 4) -> set[Node]:

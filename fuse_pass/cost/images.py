@@ -13,7 +13,7 @@ from fuse_patterns.fx.nodes import depends_on_data, escapes, fake, is_fusible, i
 from fuse_patterns.image.site import ImageSite
 
 from .image_speed import slownesses
-from .model import BARRIER, Cost, Estimate, pass_bytes, too_slow
+from .model import BARRIER, Cost, Estimate, element_bytes, too_slow
 
 
 def impossible(site: ImageSite) -> str | None:
@@ -29,7 +29,7 @@ def impossible(site: ImageSite) -> str | None:
 def estimate(site: ImageSite, op: ImageOp, layout: Layout) -> Estimate:
     """`op` holds fake tensors."""
     before, after = _barriers(site, op)
-    one_pass = pass_bytes(hint(op.x.numel()), op.x.itemsize)
+    one_pass = hint(op.x.numel()) * element_bytes(op.x.itemsize)
     whole = [operand for operand in site.operands if spans(operand.shape, op.x.shape)]
     return Estimate(
         2 * one_pass,

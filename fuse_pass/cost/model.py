@@ -51,9 +51,9 @@ class Slowness:
     cause: str
 
 
-def pass_bytes(elements: int, itemsize: int) -> int:
-    """Return the bytes of one pass over a site's tensor. A result in fp8 was made of 16-bit values at least."""
-    return elements * max(itemsize, 2)
+def element_bytes(itemsize: int) -> int:
+    """Return the bytes that an element of a site counts as. A result in fp8 was made of 16-bit values at least."""
+    return max(itemsize, 2)
 
 
 def too_slow(slownesses: Iterable[Slowness], floor: int) -> str | None:

@@ -17,7 +17,7 @@ from fuse_patterns.region.loop_nests import elements, stride
 from fuse_patterns.region.region import Region
 
 from .barriers import Kernel, destinations
-from .model import BARRIER, LAUNCH, LAUNCH_BOUND, Cost, Estimate, Slowness, pass_bytes, too_slow
+from .model import BARRIER, LAUNCH, LAUNCH_BOUND, Cost, Estimate, Slowness, element_bytes, too_slow
 
 
 def estimate(region: Region, op: Rows, layout: Layout) -> Estimate:
@@ -70,7 +70,7 @@ def _largest_result(region: Region) -> tuple[int, int]:
     """Return its number of elements, and the bytes that each counts as."""
     sizes = [(numel(end), end) for end in region.ends]
     sizes += [(math.prod(map(hint, write.shape)), write.node) for write in region.writes]
-    return max((count, pass_bytes(1, fake(node).itemsize)) for count, node in sizes)
+    return max((count, element_bytes(fake(node).itemsize)) for count, node in sizes)
 
 
 def _saving(region: Region, rotations: Sequence[Node]) -> tuple[int, int]:

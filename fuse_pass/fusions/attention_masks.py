@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fuse_kernels._torch.write_order import called_ops
 from fuse_kernels.ops.rowwise import Rows, RowsInPlace
 from fuse_kernels.sizes import size_key
 from fuse_pass.cost.model import Cost, Estimate
@@ -31,10 +32,7 @@ def match(node: Node, context: Context) -> Site | None:
     if context.training or not is_tensor(bias) or not all(map(_is_attention, users(bias))):
         return None
     if Rows not in context.memo:
-        row_ops = (Rows.overload, RowsInPlace.overload)  # One that writes is an argument of its functional form.
-        context.memo[Rows] = any(
-            op is each for n in node.graph.nodes for op in (n.target, *n.args[:1]) for each in row_ops
-        )
+        context.memo[Rows] = any(op in (Rows.overload, RowsInPlace.overload) for op in called_ops(node.graph))
     earlier = context.memo.setdefault(_recipe(bias, LONGEST), bias)
     return _RepeatedBias(bias, earlier) if context.memo[Rows] and earlier is not bias else None
 

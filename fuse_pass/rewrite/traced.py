@@ -10,7 +10,7 @@ from fuse_kernels import hardware
 from fuse_kernels.sizes import dimension_order, is_dense, same, same_shape
 from fuse_pass._torch import fx_graph, tensor_meta
 from fuse_pass.cost.barriers import Kernel
-from fuse_pass.cost.model import Cost, Estimate, pass_bytes
+from fuse_pass.cost.model import Cost, Estimate, element_bytes
 from fuse_pass.fusion import Site
 from fuse_patterns.fx.nodes import (
     can_wait,
@@ -22,8 +22,8 @@ from fuse_patterns.fx.nodes import (
     is_view,
     memory_of,
     numel,
-    users,
 )
+from fuse_patterns.region.grow import cone
 
 from .builder import GraphBuilder
 
@@ -49,7 +49,7 @@ class Match(Site):
         self.arguments, self.outputs, self.replacement = tuple(inputs), tuple(outputs), replacement
         self.saving, self.description = saving, description
         self.inputs = {leaf for leaf in tensor_meta.tree_leaves(self.arguments) if isinstance(leaf, Node)}
-        self.nodes = _unused_without(self.outputs, self.inputs)
+        self.nodes = cone(self.outputs, stop=self.inputs, takes=_is_pure_call, limit=len(outputs[0].graph.nodes))
 
     @cached_property
     def traced(self) -> tuple[Graph, list[Node]]:
@@ -75,7 +75,7 @@ class Match(Site):
         if self._changes_aliasing():
             return "the rewrite would change which tensors share memory"
         largest = max(self.outputs, key=numel)
-        tensors, itemsize = list(filter(is_tensor, self.inputs)), pass_bytes(1, fake(largest).itemsize)
+        tensors, itemsize = list(filter(is_tensor, self.inputs)), element_bytes(fake(largest).itemsize)
         kernel = Kernel(frozenset(self.nodes), tensors, self.outputs, self.outputs, numel(largest), itemsize)
         calls = [node for node in self.traced[0].nodes if node.op == "call_function" and is_tensor(node)]
         opaque = not all(is_generated(node) or is_view(node) for node in calls)
@@ -100,16 +100,8 @@ class Match(Site):
         return list(zip(self.outputs, builder.inline(max(self.outputs), *self.traced), strict=True))
 
 
-def _unused_without(outputs: Sequence[Node], inputs: set[Node]) -> set[Node]:
-    """Return the outputs, and the nodes that nothing would need once those were computed from the inputs."""
-    found = set(outputs)
-    pending = sorted({given for node in found for given in node.all_input_nodes} - found)
-    while pending:
-        node = pending.pop()
-        if node not in inputs and node.op == "call_function" and not node.is_impure() and found.issuperset(users(node)):
-            found.add(node)
-            pending = sorted({*pending, *node.all_input_nodes} - found)
-    return found
+def _is_pure_call(node: Node) -> bool:
+    return node.op == "call_function" and not node.is_impure()
 
 
 def _fills_memory(node: Node) -> bool:

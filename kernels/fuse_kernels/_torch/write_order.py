@@ -41,13 +41,13 @@ def order_inductors_writes() -> None:
     Scheduler.compute_dependencies = compute_dependencies  # type: ignore[method-assign, assignment]
 
 
-def has_our_op(graph: torch.fx.Graph) -> bool:
-    """Return whether the graph calls an op of ours.
+def called_ops(graph: torch.fx.Graph) -> Iterator[Any]:
+    """Yield each node's target. An op that writes may still be the first argument of its functional form."""
+    return (node.args[0] if "auto_functionalized" in node.name and node.args else node.target for node in graph.nodes)
 
-    One that writes may still be the first argument of its functional form.
-    """
-    calls = (node.args[0] if "auto_functionalized" in node.name and node.args else node.target for node in graph.nodes)
-    return any(getattr(op, "namespace", None) == "fuse_pass" for op in calls)
+
+def has_our_op(graph: torch.fx.Graph) -> bool:
+    return any(getattr(op, "namespace", None) == "fuse_pass" for op in called_ops(graph))
 
 
 @functools.lru_cache(maxsize=1)

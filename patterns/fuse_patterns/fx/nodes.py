@@ -175,11 +175,11 @@ def is_generated(node: Node) -> bool:
     return is_fusible(node) or getattr(node.target, "overloadpacket", None) in GENERATED
 
 
-def readers(node: Node) -> Iterator[Node]:
-    """Yield the users that do something with the values, looking through views and no-ops."""
+def readers(node: Node, counts: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
+    """Yield the users that do something with the values, looking through views, and no-ops unless one `counts`."""
     for user in users(node):
-        if is_view(user) or is_noop(user):
-            yield from readers(user)
+        if is_view(user) or (is_noop(user) and not counts(user)):
+            yield from readers(user, counts)
         else:
             yield user
 

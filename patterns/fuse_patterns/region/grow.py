@@ -144,13 +144,19 @@ def writes_of(end: Node) -> Iterator[tuple[Write, set[Node]]]:
             yield from ((write, way | {user}) for write, way in writes_of(user))
 
 
-def cone(roots: Iterable[Node], replaced: Collection[Node] = (), stop: Collection[Node] = ()) -> set[Node]:
+def cone(
+    roots: Iterable[Node],
+    replaced: Collection[Node] = (),
+    stop: Collection[Node] = (),
+    takes: Callable[[Node], bool] = can_follow,
+    limit: int = MOST_NODES,
+) -> set[Node]:
     """Return `roots`, and the nodes that nothing would need once those and `replaced` were gone."""
     owned = set(roots)
     pending = sorted({given for node in (*owned, *replaced) for given in node.all_input_nodes} - owned)
-    while pending and len(owned) < MOST_NODES:
+    while pending and len(owned) < limit:
         node = pending.pop()
-        if node not in stop and all(user in owned or user in replaced for user in users(node)) and can_follow(node):
+        if node not in stop and all(user in owned or user in replaced for user in users(node)) and takes(node):
             owned.add(node)
             pending = sorted({*pending, *node.all_input_nodes} - owned)
     return owned
