@@ -14,7 +14,7 @@ with imports.optional():
     from torch._prims_common import are_strides_like_channels_last_or_false
 
 
-tree_leaves = pytree.tree_leaves
+tree_leaves, tree_map_only = pytree.tree_leaves, pytree.tree_map_only
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

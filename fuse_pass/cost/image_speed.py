@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from fuse_kernels.ops.image.ends import FEW_POSITIONS
-from fuse_kernels.ops.image.group_norm import GroupNorm
-from fuse_kernels.ops.image.group_tiling import RESIDENT
-from fuse_kernels.ops.image.op import ImageOp
+from fuse_kernels.codegen.image_tiling import FEW_POSITIONS
+from fuse_kernels.ops.group_norm.op import GroupNorm
+from fuse_kernels.ops.group_norm.tiling import RESIDENT
+from fuse_kernels.ops.images import Images
 from fuse_kernels.sizes import dimension_order, hint, power_of_two, same
 from fuse_pass.passes.channels_last import Layout
 from fuse_pass.rewrite.builder import after_views
@@ -20,9 +20,9 @@ SHORT = 1024  # positions; below this, pooling a sample's moments takes about as
 UNALIGNED = "its positions lie along memory in runs that are not known to be whole vectors of 8"
 
 
-def slownesses(op: ImageOp, whole: Sequence[Operand], layout: Layout) -> Iterator[Slowness]:
+def slownesses(op: Images, whole: Sequence[Operand], layout: Layout) -> Iterator[Slowness]:
     """`op` holds fake tensors, and `whole` has its operands that are as large as x."""
-    shape = op.x.shape
+    shape = op.inputs[0].shape
     axes = [dim for dim, size in enumerate(shape) if not same(size, 1)] or [CHANNELS]
 
     def innermost(order: Sequence[int]) -> int:
@@ -38,7 +38,7 @@ def slownesses(op: ImageOp, whole: Sequence[Operand], layout: Layout) -> Iterato
             [*range(len(shape) - given.ndim), *(len(shape) - given.ndim + d for d in dimension_order(given))]
         )
 
-    written = innermost(op.order)
+    written = innermost(op.preferred_order())
     read = set(map(innermost_given, whole))
     positions, along_positions = math.prod(shape[2:]), axes[-1] if axes[-1] > CHANNELS else None
     few = hint(positions) < FEW_POSITIONS
@@ -55,7 +55,7 @@ def slownesses(op: ImageOp, whole: Sequence[Operand], layout: Layout) -> Iterato
 
 def _of_group_norm(op: GroupNorm, read: set[int], written: int, along_positions: int | None) -> Iterator[Slowness]:
     """The axes are those along which its tensors lie in memory."""
-    channels, positions = op.x.shape[1], math.prod(op.x.shape[2:])
+    channels, positions = op.inputs[0].shape[1], math.prod(op.inputs[0].shape[2:])
     if {written, *read} - {CHANNELS, along_positions}:
         yield Slowness(10, "neither its channels nor its last axis lie along memory")
     if len(read) > 1:

@@ -2,10 +2,10 @@
 
 import math
 
+from fuse_kernels.codegen.image_tiling import resident
 from fuse_kernels.op import FLOATS
-from fuse_kernels.ops.image.channel_norm import ChannelNorm, resident
-from fuse_kernels.ops.image.group_norm import GroupNorm
-from fuse_kernels.ops.image.op import ImageOp
+from fuse_kernels.ops.group_norm.op import GroupNorm
+from fuse_kernels.ops.images import Images
 from fuse_kernels.sizes import hint, spans
 from fuse_pass.passes.channels_last import Layout
 from fuse_pass.rewrite.builder import after_views
@@ -15,6 +15,8 @@ from fuse_patterns.image.site import ImageSite
 from .image_speed import slownesses
 from .model import BARRIER, Cost, Estimate, element_bytes, too_slow
 
+MOST_COPIES = 64  # The stores of an upsampling are unrolled.
+
 
 def impossible(site: ImageSite) -> str | None:
     """Return what rules the site out before its op is even built."""
@@ -23,54 +25,60 @@ def impossible(site: ImageSite) -> str | None:
         return f"the kernels take fp16, bf16 and fp32, not {odd[0]}"
     if any(map(depends_on_data, site.nodes)):
         return "its size depends on the data"
+    if math.prod(site.repeats) > MOST_COPIES:
+        return f"a value can be repeated at most {MOST_COPIES} times"
     return None
 
 
-def estimate(site: ImageSite, op: ImageOp, layout: Layout) -> Estimate:
+def estimate(site: ImageSite, op: Images, layout: Layout) -> Estimate:
     """`op` holds fake tensors."""
     before, after = _barriers(site, op)
-    one_pass = hint(op.x.numel()) * element_bytes(op.x.itemsize)
-    whole = [operand for operand in site.operands if spans(operand.shape, op.x.shape)]
+    one_pass = hint(op.inputs[0].numel()) * element_bytes(op.inputs[0].itemsize)
+    whole = [operand for operand in site.operands if spans(operand.shape, op.inputs[0].shape)]
     return Estimate(
         2 * one_pass,
         Cost(_saving(site, op) * one_pass),
         Cost(BARRIER * before * one_pass),
         Cost(BARRIER * after * one_pass, launches=after),
         _drawback(site, op) or (too_slow(slownesses(op, whole, layout), 2 * one_pass) if one_pass else None),
-        op.no_kernel(op.x.device),
+        op.no_kernel(op.inputs[0].device),
     )
 
 
-def _drawback(site: ImageSite, op: ImageOp) -> str | None:
+def _drawback(site: ImageSite, op: Images) -> str | None:
     if site.shared:
         return "a value inside it has another user, so the work would be done twice"
-    if isinstance(op, ChannelNorm) and not resident(op.x.shape[1]):
+    if _is_channel_norm(site) and not resident(op.inputs[0].shape[1]):
         return "its channels are too many, or too variable, to be read only once"
-    if isinstance(op, ChannelNorm) and _channels_first(op) and op.x.shape[1] > 512:
+    if _is_channel_norm(site) and _channels_first(op) and op.inputs[0].shape[1] > 512:
         return "its channels are too many for a channels-first tile"
-    if isinstance(op, GroupNorm) and hint(math.prod(op.x.shape[2:])) < 8:
+    if isinstance(op, GroupNorm) and hint(math.prod(op.inputs[0].shape[2:])) < 8:
         return "with so few positions in each sample, Inductor's kernel is faster"
     return None
 
 
-def _channels_first(op: ImageOp) -> bool:
-    return op.order[-1] != 1
+def _is_channel_norm(site: ImageSite) -> bool:
+    return site.norm is not None and not site.norm.groups
 
 
-def _barriers(site: ImageSite, op: ImageOp) -> tuple[int, int]:
+def _channels_first(op: Images) -> bool:
+    return op.preferred_order()[-1] != 1
+
+
+def _barriers(site: ImageSite, op: Images) -> tuple[int, int]:
     """Return how many tensors would go through memory, before the op and after it, only because the op is there."""
     nodes = site.nodes
-    whole = {operand.node for operand in site.operands if spans(operand.shape, op.x.shape)}
+    whole = {operand.node for operand in site.operands if spans(operand.shape, op.inputs[0].shape)}
     before = sum(is_fusible(node) and all(reader in nodes for reader in readers(node)) for node in whole)
     result = fake(site.end)
     copied_out = escapes(site.end) and after_views(result, site.views).untyped_storage() is not result.untyped_storage()
     return before, int(copied_out or all(map(is_fusible, readers(site.end))))
 
 
-def _saving(site: ImageSite, op: ImageOp) -> float:
+def _saving(site: ImageSite, op: Images) -> float:
     """Return the passes' worth of time that Inductor takes beyond ours, rounded down from the `shapes` benchmark."""
     if isinstance(op, GroupNorm):
         return 1 if _channels_first(op) else 3
-    if isinstance(op, ChannelNorm):
+    if _is_channel_norm(site):
         return 2 if site.placement else 0
     return 2

@@ -25,8 +25,12 @@ class Entry:
 def entry_for(launch: Launch) -> Entry:
     names: dict[object, str] = {}
     arguments: dict[str, Any] = {}
+    functions: dict[str, Any] = {}
 
     def text(value: Any) -> str:
+        if isinstance(value, triton.KernelInterface):
+            functions[value.__name__] = value
+            return value.__name__
         if isinstance(value, tuple):
             return f"({''.join(text(item) + ', ' for item in value)})"
         if isinstance(value, torch.SymInt) and value.node.expr.is_number:
@@ -40,7 +44,7 @@ def entry_for(launch: Launch) -> Entry:
         arguments[name] = value
         return name
 
-    callee = launch.kernel.__name__
+    callee = text(launch.kernel)
     body = f"{callee}({', '.join(map(text, launch.args))})"
     header = f"def fuse_pass{callee}({', '.join(arguments)}):\n"
     # Two stores each: Inductor may fuse an epilogue into a kernel that seems to have only one.
@@ -48,12 +52,12 @@ def entry_for(launch: Launch) -> Entry:
 
     def configured(source: str) -> Any:
         remember(source)  # Inductor reads it again at each compilation
-        return _define(launch.kernel, launch.warps, source)
+        return _define(tuple(functions.values()), launch.warps, source)
 
     return Entry(configured(f"{header}    {body}\n"), configured(header + stores), arguments)
 
 
 @functools.lru_cache(maxsize=4096)
-def _define(callee: Any, warps: int, source: str) -> Any:
-    kernel = define(f"fuse_pass{callee.__name__}", source, {callee.__name__: callee})
+def _define(functions: tuple[Any, ...], warps: int, source: str) -> Any:
+    kernel = define(f"fuse_pass{functions[0].__name__}", source, {each.__name__: each for each in functions})
     return triton.autotune([triton.Config({}, num_warps=warps, num_stages=1)], key=[])(kernel)  # one config: no tuning

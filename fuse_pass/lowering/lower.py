@@ -19,6 +19,7 @@ from .entry_kernel import entry_for
 
 def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
     """Return the op's results, or None to have it called whole."""
+    args, kwargs = tensor_meta.tree_map_only(sympy.Expr, inductor_ir.size_of, (args, kwargs))
     given: Any = kind(*args, **kwargs)  # with Inductor's buffers for tensors
     leaves = tensor_meta.tree_leaves(given.arguments())
     device = max(
@@ -27,6 +28,8 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
     if hardware.unsupported(device):
         return None
     buffers: dict[int, Any] = {}
+    with inductor_ir.planning():
+        order = given.preferred_order()
     dying = [] if kind.mutates else inductor_ir.dying_arguments()
     spare: list[torch.Tensor] = []
 
@@ -34,8 +37,8 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
         if isinstance(argument, list | tuple):
             return list(map(stand_in, argument))
         if not inductor_ir.is_buffer(argument):
-            return inductor_ir.size_of(argument) if isinstance(argument, sympy.Expr) else argument
-        buffer = inductor_ir.settled(argument, getattr(given, "order", ()))
+            return argument
+        buffer = inductor_ir.settled(argument, order)
         fake = inductor_ir.stand_in(buffer)
         buffers[id(fake)] = buffer
         spare.extend(fake for each in dying if each is argument)

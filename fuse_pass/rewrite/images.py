@@ -1,26 +1,26 @@
-"""A site on (sample, channel, ...) tensors becomes a call of one of the image ops."""
+"""A site on (sample, channel, ...) tensors becomes a row program, and a call of the op that runs it."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
 
 from torch.fx import Node
 
-from fuse_kernels.ops.image.channel_norm import ChannelNorm
-from fuse_kernels.ops.image.group_norm import GroupNorm
-from fuse_kernels.ops.image.op import ImageOp
-from fuse_kernels.ops.image.upsample import Upsample
+from fuse_kernels.ir import images
+from fuse_kernels.ir.text import text_of
+from fuse_kernels.ops.group_norm.op import GroupNorm
+from fuse_kernels.ops.images import Images
 from fuse_kernels.sizes import channels_last, dimension_order
 from fuse_pass.cost import images as costs
 from fuse_pass.cost.model import Estimate
 from fuse_pass.fusion import Anchors, Site
 from fuse_pass.passes.channels_last import Layout
 from fuse_patterns.fx.nodes import aten, escapes, fake, has_bias, is_noop, readers, sees_memory, users
-from fuse_patterns.fx.pointwise import Operand, X, render, rounded
+from fuse_patterns.fx.pointwise import Operand
 from fuse_patterns.fx.views import View, Views, inverse
-from fuse_patterns.image.padding import FRAMES
 from fuse_patterns.image.site import ImageSite
+from fuse_patterns.image.to_ir import ImageToIR
 
 from .builder import GraphBuilder, after_views
 
@@ -37,13 +37,13 @@ class ImageOpSite(Site):
         return {*self.site.anchors, *self.site.chain.nodes}
 
     @cached_property
-    def op(self) -> ImageOp:
+    def op(self) -> Images:
         return _op_for(self.site, self.layout)
 
     def estimate(self) -> Estimate | str:
         if reason := costs.impossible(self.site):
             return reason
-        op = _resolved(self.op, lambda operand: after_views(fake(operand.node), operand.views))
+        op = _resolved(self.op, lambda operand: after_views(fake(operand.node), operand.views), lambda size: size)
         return op.unsupported() or costs.estimate(self.site, op, self.layout)
 
     def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
@@ -58,9 +58,7 @@ class ImageOpSite(Site):
                 node = builder.on_device(end, node, device)
             return builder.moved(end, node, operand.views)
 
-        op = _resolved(op, resolve)
-        if site.placement and (frames := site.placement.history_frames):
-            op.history = builder.call(end, aten.slice.Tensor, op.history, FRAMES, -frames)  # type: ignore[assignment]
+        op = _resolved(op, resolve, lambda size: builder.size(end, size))
         result, *extras = builder.call_op(end, op)
         replacements = [(end, builder.moved(end, result, inverse(site.views)))]
         if kept:
@@ -95,38 +93,32 @@ def _description(site: ImageSite) -> str:
     return " + ".join(name for name, present in parts.items() if present)
 
 
-def _op_for(site: ImageSite, layout: Layout) -> ImageOp:
+def _op_for(site: ImageSite, layout: Layout) -> Images:
     """Return the op, with an `Operand` in place of each tensor."""
-    operands: list[Operand] = []
     total, placement, norm, x = site.total, site.placement, site.norm, site.total.x
     follows = any(layout.follows_convolution(term.node) for term in site.operands if len(term.shape) == len(x.shape))
     given = after_views(fake(x.node), x.views)
     # On CUDA some releases trace a GroupNorm of channels-last input as a copy to contiguous, which we do not make.
     follows |= given.ndim > 2 and dimension_order(given) == channels_last(given.ndim)
-    statements = list(site.chain.statements)
-    if fake(site.end).dtype != fake(site.chain.end).dtype:
-        statements.append(rounded(X, site.end))
-    fields: dict[str, Any] = {
-        "before": render([total.expression], operands),
-        "after": render(statements, operands),
-        "dtype": None if fake(site.end).dtype == fake(x.node).dtype else fake(site.end).dtype,
-        "order": _order(site.end, site.views, follows, layout),
-    }
-    if total.kept:
-        fields["sum_order"] = _order(total.kept, total.views, follows, layout)
-        fields["sum_dtype"] = None if fake(total.kept).dtype == fake(x.node).dtype else fake(total.kept).dtype
-    if placement:
-        fields["history"] = placement.history and Operand(placement.history)
-        if any(placement.pad):
-            fields |= {"pad": list(placement.pad), "pad_modes": placement.modes}
-        if placement.tails:
-            fields |= {"tail": placement.tail, "tail_order": _order(_last_copy(placement.tails[0]), (), False, layout)}
-    if norm is None:
-        return Upsample(x, operands, **fields, repeats=list(site.repeats))  # type: ignore[arg-type]
-    if norm.groups:
-        return GroupNorm(x, operands, **fields, groups=norm.groups, eps=float(norm.eps), chunks=list(norm.chunks))  # type: ignore[arg-type]
-    fields |= {"centre": render([norm.centre], operands), "square": render(norm.square, operands)}
-    return ChannelNorm(x, operands, **fields)  # type: ignore[arg-type]
+    values, dtype = ImageToIR(site), fake(site.end).dtype
+    placing: dict[str, Any] = {"repeats": site.repeats, "chunks": norm.chunks if norm else ()}
+    padding: dict[str, Any] = {}
+    if kept := total.kept:
+        placing["total"] = images.Output(values.total, fake(kept).dtype, _order(kept, total.views, follows, layout))
+    if placement and placement.history:
+        name, length = values.name(Operand(placement.history)), fake(placement.history).shape[images.FRAMES]
+        placing["history"] = images.History(name, length, placement.history_frames or length)
+    if placement and placement.tails:
+        tail = images.Output(values.result, dtype, _order(_last_copy(placement.tails[0]), (), False, layout))
+        placing |= {"tail": tail, "tail_frames": placement.tail}
+    if placement and any(placement.pad):
+        placing["pad"], padding = placement.pad, {"pad": list(placement.pad), "pad_modes": placement.modes}
+    result = images.Output(values.result, dtype, _order(site.end, site.views, follows, layout))
+    text, sizes = text_of(images.program(x.shape, result, **placing))
+    inputs: list[Any] = list(values.names)
+    if norm and norm.groups:
+        return GroupNorm("group_norm", inputs, text, sizes, **padding, groups=norm.groups, eps=float(norm.eps))
+    return Images("channel_norm" if norm else "upsample", inputs, text, sizes, **padding)
 
 
 def _last_copy(node: Node) -> Node:
@@ -158,9 +150,8 @@ def _order_of_copy(node: Node) -> list[int] | None:
     return [dims[dim] for dim in dimension_order(fake(following[0]))] if copies else None
 
 
-def _resolved(op: ImageOp, resolve: Any) -> ImageOp:
-    history = op.history and resolve(op.history)
-    return dataclasses.replace(op, x=resolve(op.x), operands=list(map(resolve, op.operands)), history=history)
+def _resolved(op: Images, tensor: Callable[[Any], Any], size: Callable[[Any], Any]) -> Images:
+    return dataclasses.replace(op, inputs=list(map(tensor, op.inputs)), sizes=list(map(size, op.sizes)))
 
 
 def _split_bias(builder: GraphBuilder, convolution: Node) -> Node:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from fuse_kernels.ir.nodes import Program, Result
-from fuse_kernels.ir.text import Writer
+from fuse_kernels.ir.text import text_of
 from fuse_kernels.ops.rowwise import Rows, RowsInPlace
 from fuse_kernels.sizes import dense_strides, dimension_order
 from fuse_pass._torch import fx_graph, settings
@@ -90,10 +90,10 @@ def _op(
     region: Region, tensor: Callable[[Node], Any], size: Callable[[Any], Any], empty: Callable[[Node], Any]
 ) -> Rows:
     names: dict[Hashable, str] = {node: f"x{place}" for place, node in enumerate(region.inputs)}
-    writer = Writer(names | {node: f"y{place}" for place, node in enumerate(region.results)})
+    names |= {node: f"y{place}" for place, node in enumerate(region.results)}
     results = {end: Result(fake(end).dtype, fake(end).shape, tuple(_order(region, end))) for end in region.ends}
-    text = writer.program(Program({} if region.writes else results, region.nests))
-    given = (region.family, list(map(tensor, region.inputs)), text, list(map(size, writer.sizes.values())))
+    text, sizes = text_of(Program({} if region.writes else results, region.nests), names)
+    given = (region.family, list(map(tensor, region.inputs)), text, list(map(size, sizes)))
     if region.writes:
         return RowsInPlace(*given, [*map(empty, region.ends), *map(tensor, region.bases)])
     return Rows(*given)

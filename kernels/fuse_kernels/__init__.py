@@ -12,7 +12,6 @@ from .eager.indexer import fused_k_indexer_norm_rope, fused_k_indexer_norm_rope_
 from .eager.norms_and_gates import SwiGLU7, available, gated_rms_norm, residual_gate_add, zero_centered_rms_norm
 from .eager.rope import fused_inplace_qknorm_rope
 from .ops import restride  # noqa: F401
-from .ops.image import channel_norm, group_norm, upsample  # noqa: F401
 
 __all__ = [
     "H3_VAE_OPERATOR_TABLE",

@@ -44,6 +44,10 @@ class Op(abc.ABC):
     def plan(self, multiprocessors: int, spare: Collection[Tensor] = ()) -> Plan:
         """Return the launches that fill `outputs()` on a card of that size. They may write over the `spare` inputs."""
 
+    def preferred_order(self) -> tuple[int, ...]:
+        """Return the memory order that suits its large inputs, if any does."""
+        return ()
+
     def arguments(self) -> tuple[Any, ...]:
         return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
@@ -169,14 +173,12 @@ SOURCE = source_hash(__file__)
 def _schema_argument(parameter: inspect.Parameter, mutated: bool) -> str:
     types: dict[Any, str] = {
         Tensor: "Tensor",
-        Tensor | None: "Tensor?",
         list[Tensor]: "Tensor[]",
         int: "int",
         list[int]: "int[]",
         list[Size]: "SymInt[]",
         float: "float",
         str: "str",
-        torch.dtype | None: "ScalarType?",
     }
     declared = f"{types[parameter.annotation]} {parameter.name}"
     if mutated:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from . import hardware
@@ -22,7 +23,7 @@ class Launch:
     kernel: Any
     programs: Size
     warps: int
-    args: tuple[Any, ...]  # nested tuples of tensors, sizes and constants
+    args: tuple[Any, ...]  # nested tuples of tensors, sizes, constants and device functions
     writes: tuple[Tensor, ...]
     early: bool = False  # whether it gains from an early launch; its last argument then says that it has one
 
@@ -35,8 +36,13 @@ class Plan:
     launches: list[Launch] = field(default_factory=list)
     overwrites: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # results, each with an input's memory
 
-    def launch(self, kernel: Any, programs: Size, warps: int, *args: Any, writes: Sequence[Tensor | None]) -> None:
-        self.launches.append(Launch(kernel, programs, warps, args, tuple(t for t in writes if t is not None)))
+    def launch(self, kernel: Any, programs: Size, warps: int, *args: Any, writes: Sequence[Tensor]) -> None:
+        self.launches.append(Launch(kernel, programs, warps, args, tuple(writes)))
+
+
+def constant(size: Size) -> Size:
+    """Have a size compiled in, unless it is symbolic."""
+    return tl.constexpr(size) if isinstance(size, int) else size
 
 
 def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:

@@ -168,7 +168,7 @@ def test_a_fault_in_the_middle_of_an_edit_leaves_the_graph_as_it_was(monkeypatch
 
 
 def test_verify_finds_a_wrong_site(monkeypatch):
-    monkeypatch.setattr("fuse_kernels.ops.image.group_norm.GroupNorm.core", lambda self, total: total)
+    monkeypatch.setattr("fuse_kernels.ops.group_norm.op.GroupNorm.core", lambda self, total: total)
     with pytest.raises(VerificationError, match="the norm_act site"):
         through_torch_compile(inductor_config(force=True, verify=True), arguments())
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fuse_kernels.codegen.aten_exact import orders
-from fuse_kernels.ir.nodes import EXACT_FUNCTIONS
+from fuse_kernels.ir.primitives import EXACT_FUNCTIONS
 from fuse_kernels.ops.rowwise import Rows
 from tests.support.exact import assert_same_bits, by_threads
 from tests.support.rows import assert_same

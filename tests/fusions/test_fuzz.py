@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from fuse_kernels.ops.image.op import ImageOp
 from fuse_pass.options import Options
 from tests.support.checking import Trap, aliases, compare, observe
 from tests.support.fuzzing import generate
@@ -24,7 +23,7 @@ def test_a_perturbed_graph_keeps_its_values(seed, kernels):
     for verify in (False, True):
         torch.compiler.reset()
         backend, _ = rewriting(Options(force=True, verify=verify))
-        with both_ways(), both_ways(ImageOp):
+        with both_ways():
             got = observe(trap, torch.compile(fn, backend=backend, fullgraph=True, dynamic=seed % 8 == 0), args)
         assert aliases(got) == aliases(want)
         for name, tensor in want.items():

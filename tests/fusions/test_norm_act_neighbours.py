@@ -1,5 +1,7 @@
 """What a site absorbs in front and behind, and when it must not."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -41,7 +43,10 @@ def test_bias_and_time_embedding():
         graph(fn, plane(), *convolution(), torch.randn(2, 8, 1, 1)),
         """\
 t0 = convolution(in0, in1, None)
-t1 = group_norm(t0, [in2, in3], before='x + a + b', after='silu(x)', order=[0, 1, 2, 3], groups=2)
+t1 = group_norm(t0, in2, in3, groups=2):
+    y0 = empty(fp32, [2, 8, 5, 6], [0, 1, 2, 3])
+    for i0, i1, i2 in rows(2, 5, 6):
+        y0[i0, j8, i1, i2] = silu(core(x0[i0, j8, i1, i2] + x1[j8, 0, 0] + x2[i0, j8, 0, 0]))
 return t1""",
     )
 
@@ -57,7 +62,13 @@ def test_a_residual_sum_that_is_read_first_becomes_a_second_result():
         """\
 t0 = convolution(in0, in1, None)
 t1 = convolution(in0, in1, None)
-t2 = group_norm(t0, [in2, t1, in2], before='x + a + (b + c)', after='silu(x)', order=[0, 1, 2, 3], sum_order=[0, 2, 3, 1], groups=2)
+t2 = group_norm(t0, in2, t1, in2, groups=2):
+    y0 = empty(fp32, [2, 8, 5, 6], [0, 1, 2, 3])
+    y1 = empty(fp32, [2, 8, 5, 6], [0, 2, 3, 1])
+    for i0, i1, i2 in rows(2, 5, 6):
+        t0 = x0[i0, j8, i1, i2] + x1[j8, 0, 0] + (x2[i0, j8, i1, i2] + x3[j8, 0, 0])
+        y0[i0, j8, i1, i2] = silu(core(t0))
+        y1[i0, j8, i1, i2] = t0
 t3 = convolution(t2.1, in1, None)
 t4 = restride(t3, [0, 1, 2, 3])
 return t2, t4""",
@@ -73,9 +84,15 @@ def test_a_bias_is_added_twice_rather_than_stored():
         graph(fn, plane(), *convolution()),
         """\
 t0 = convolution(in0, in1, None)
-t1 = group_norm(t0, [in2], before='x + a', after='silu(x)', order=[0, 2, 3, 1], groups=2)
+t1 = group_norm(t0, in2, groups=2):
+    y0 = empty(fp32, [2, 8, 5, 6], [0, 2, 3, 1])
+    for i0, i1, i2 in rows(2, 5, 6):
+        y0[i0, j8, i1, i2] = silu(core(x0[i0, j8, i1, i2] + x1[j8, 0, 0]))
 t2 = convolution(t1, in1, None)
-t3 = group_norm(t0, [in2, t2], before='x + a + b', after='silu(x)', order=[0, 1, 2, 3], groups=2)
+t3 = group_norm(t0, in2, t2, groups=2):
+    y0 = empty(fp32, [2, 8, 5, 6], [0, 1, 2, 3])
+    for i0, i1, i2 in rows(2, 5, 6):
+        y0[i0, j8, i1, i2] = silu(core(x0[i0, j8, i1, i2] + x1[j8, 0, 0] + x2[i0, j8, i1, i2]))
 return t3""",
     )
 
@@ -90,7 +107,10 @@ def test_a_sum_that_the_scale_is_computed_from_stays_outside():
         """\
 t0 = add(in0, in1)
 t1 = amax(t0, [2, 3], True)
-t2 = group_norm(t0, [t1], after='x * a; silu(x)', order=[0, 1, 2, 3], groups=2)
+t2 = group_norm(t0, t1, groups=2):
+    y0 = empty(fp32, [2, 8, 5, 6], [0, 1, 2, 3])
+    for i0, i1, i2 in rows(2, 5, 6):
+        y0[i0, j8, i1, i2] = silu(core(x0[i0, j8, i1, i2]) * x1[i0, j8, 0, 0])
 return t2""",
     )
 
@@ -105,7 +125,10 @@ def test_the_bias_is_found_through_folded_frames():
 t0 = convolution(in0, in1, None)
 t1 = reshape(t0, [1, 2, 8, 5, 6])
 t2 = permute(t1, [0, 2, 1, 3, 4])
-t3 = group_norm(t2, [in2], before='x + a', after='silu(x)', order=[0, 2, 3, 4, 1], groups=2)
+t3 = group_norm(t2, in2, groups=2):
+    y0 = empty(fp32, [1, 8, 2, 5, 6], [0, 2, 3, 4, 1])
+    for i0, i1, i2, i3 in rows(1, 2, 5, 6):
+        y0[0, j8, i1, i2, i3] = silu(core(x0[0, j8, i1, i2, i3] + x1[0, j8, 0, 0, 0]))
 t4 = sum(t3, [1])
 return t4""",
     )
@@ -116,7 +139,7 @@ return t4""",
 def test_padding(mode, letters, dynamic):
     text = graph(lambda x: F.pad(site(x), (1, 2, 3, 1, 2, 0), mode), clip(), dynamic=dynamic)
     assert f"pad=[2, 0, 3, 1, 1, 2], pad_modes='{letters}'" in text
-    assert len(text.splitlines()) == 2
+    assert len(re.findall(r"^t\d", text, re.M)) == 1
 
 
 def test_copies_of_the_edge_frames_are_padding():
@@ -128,7 +151,10 @@ def test_copies_of_the_edge_frames_are_padding():
     assert_expected_inline(
         graph(fn, clip()),
         """\
-t0 = group_norm(in0, [], after='silu(x)', order=[0, 1, 2, 3, 4], pad=[2, 1, 1, 1, 1, 1], pad_modes='ezz', groups=2)
+t0 = group_norm(in0, pad=[2, 1, 1, 1, 1, 1], pad_modes='ezz', groups=2):
+    y0 = empty(fp32, [1, 8, 6, 6, 7], [0, 1, 2, 3, 4])
+    for i0, i1, i2, i3 in rows(1, 3, 4, 5):
+        y0[0, j8, i1 + 2, i2 + 1, i3 + 1] = silu(core(x0[0, j8, i1, i2, i3]))
 return t0""",
     )
 
@@ -145,35 +171,55 @@ def test_cached_frames_in_and_out():
     assert_expected_inline(
         graph(stream, clip(), clip(2)),
         """\
-t0 = group_norm(in0, [], after='silu(x)', order=[0, 1, 2, 3, 4], history=in1, pad=[0, 0, 1, 1, 1, 1], pad_modes='zzz', tail=2, tail_order=[0, 1, 2, 3, 4], groups=2)
+t0 = group_norm(in0, in1, pad=[0, 0, 1, 1, 1, 1], pad_modes='zzz', groups=2):
+    y0 = empty(fp32, [1, 8, 5, 6, 7], [0, 1, 2, 3, 4])
+    y1 = empty(fp32, [1, 8, 2, 4, 5], [0, 1, 2, 3, 4])
+    for i0, i1, i2, i3 in rows(1, 2, 4, 5):
+        y0[0, j8, i1, i2 + 1, i3 + 1] = x1[0, j8, i1, i2, i3]
+    for i0, i1, i2, i3 in rows(1, 3, 4, 5):
+        t0 = silu(core(x0[0, j8, i1, i2, i3]))
+        y0[0, j8, i1 + 2, i2 + 1, i3 + 1] = t0
+        y1[0, j8, within(i1 + -1, 2), i2, i3] = t0
 return t0, t0.1""",
     )
     assert_expected_inline(
         graph(stream, clip(2), clip(1)),
         """\
-t0 = group_norm(in0, [], after='silu(x)', order=[0, 1, 2, 3, 4], history=in1, pad=[1, 0, 1, 1, 1, 1], pad_modes='zzz', tail_order=[0, 1, 2, 3, 4], groups=2)
+t0 = group_norm(in0, in1, pad=[1, 0, 1, 1, 1, 1], pad_modes='zzz', groups=2):
+    y0 = empty(fp32, [1, 8, 4, 6, 7], [0, 1, 2, 3, 4])
+    y1 = empty(fp32, [1, 8, 2, 4, 5], [0, 1, 2, 3, 4])
+    for i0, i1, i2, i3 in rows(1, 1, 4, 5):
+        y0[0, j8, 1, i2 + 1, i3 + 1] = x1[0, j8, 0, i2, i3]
+    for i0, i1, i2, i3 in rows(1, 2, 4, 5):
+        t0 = silu(core(x0[0, j8, i1, i2, i3]))
+        y0[0, j8, i1 + 2, i2 + 1, i3 + 1] = t0
+        y1[0, j8, i1, i2, i3] = t0
 return t0, t0.1""",
     )
     assert_expected_inline(
         graph(stream, clip(1), clip(2)),
         """\
 t0 = slice(in0, 2, -1, 9223372036854775807)
-t1 = group_norm(in1, [], after='silu(x)', order=[0, 1, 2, 3, 4], history=in0, pad=[0, 0, 1, 1, 1, 1], pad_modes='zzz', tail_order=[0, 1, 2, 3, 4], groups=2)
+t1 = group_norm(in1, in0, pad=[0, 0, 1, 1, 1, 1], pad_modes='zzz', groups=2):
+    y0 = empty(fp32, [1, 8, 3, 6, 7], [0, 1, 2, 3, 4])
+    y1 = empty(fp32, [1, 8, 1, 4, 5], [0, 1, 2, 3, 4])
+    for i0, i1, i2, i3 in rows(1, 2, 4, 5):
+        y0[0, j8, i1, i2 + 1, i3 + 1] = x1[0, j8, i1, i2, i3]
+    for i0, i1, i2, i3 in rows(1, 1, 4, 5):
+        t0 = silu(core(x0[0, j8, 0, i2, i3]))
+        y0[0, j8, 2, i2 + 1, i3 + 1] = t0
+        y1[0, j8, 0, i2, i3] = t0
 t2 = cat([t0, t1.1], 2)
 return t1, t2""",
     )
-    assert "tail=2" in graph(stream, clip(7), clip(2), dynamic=True)
+    assert "within(" in graph(stream, clip(7), clip(2), dynamic=True)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_pad_that_can_only_crop_the_cache_becomes_a_view_of_it(dynamic):
-    assert_expected_inline(
-        graph(stream, clip(7), clip(3), dynamic=dynamic),
-        """\
-t0 = slice(in0, 2, -2)
-t1 = group_norm(in1, [], after='silu(x)', order=[0, 1, 2, 3, 4], history=t0, pad=[0, 0, 1, 1, 1, 1], pad_modes='zzz', tail=2, tail_order=[0, 1, 2, 3, 4], groups=2)
-return t1, t1.1""",
-    )
+@pytest.mark.parametrize(("dynamic", "offset"), [(False, "1"), (True, "n7")])
+def test_a_pad_that_can_only_crop_the_cache_becomes_an_offset_into_it(dynamic, offset):
+    result = rewritten(stream, clip(7), clip(3), dynamic=dynamic)
+    assert result.calls == ["group_norm"]
+    assert f", i1 + {offset}, i2, i3]" in result.text
 
 
 @pytest.mark.parametrize("verify", [False, True])
@@ -222,7 +268,7 @@ UNABSORBED = {
 @pytest.mark.parametrize("name", UNABSORBED)
 def test_other_placements_stay(name):
     result = rewritten(lambda x: UNABSORBED[name](site(x)), clip())
-    assert (result.fused, "pad=" in result.text, "history=" in result.text) == (1, False, False)
+    assert (result.fused, "pad=" in result.text, result.text.count(" in rows(")) == (1, False, 1)
 
 
 def changed_afterwards(x, r):

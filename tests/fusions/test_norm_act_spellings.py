@@ -149,8 +149,16 @@ def test_spelling_is_one_fused_site(name, trace):
     fn, arguments = SPELLINGS[name]
     result = rewritten(fn, *arguments(), fake_gpu=trace == "cuda", dynamic=trace == "dynamic")
     assert result.fused == result.report.found["norm_act"] == 1
-    calls = {line.split(" = ")[1].split("(")[0] for line in result.text.splitlines()[:-1]}
-    assert not calls & {"silu", "sigmoid", "exp", "mul", "mean", "sum", "native_group_norm", "native_layer_norm"}
+    assert not set(result.calls) & {
+        "silu",
+        "sigmoid",
+        "exp",
+        "mul",
+        "mean",
+        "sum",
+        "native_group_norm",
+        "native_layer_norm",
+    }
 
 
 def graph_of(name):
@@ -162,13 +170,20 @@ def test_group_norm_graphs():
     assert_expected_inline(
         graph_of("group_norm"),
         """\
-t0 = group_norm(in2, [in0, in1], after='bf16(x * a + b); bf16(silu(x))', order=[0, 1, 2, 3], groups=4, eps=1e-06)
+t0 = group_norm(in2, in0, in1, groups=4, eps=1e-06):
+    y0 = empty(bf16, [2, 24, 5, 6], [0, 1, 2, 3])
+    for i0, i1, i2 in rows(2, 5, 6):
+        y0[i0, j24, i1, i2] = bf16(silu(bf16(core(x0[i0, j24, i1, i2]) * x1[j24, 0, 0] + x2[j24, 0, 0])))
 return t0""",
     )
     assert_expected_inline(
         graph_of("sigmoid_in_place"),
         """\
-t0 = group_norm(in2, [in0, in1], after='bf16(x * a + b); bf16(x * bf16(sigmoid(x)))', order=[0, 1, 2, 3], groups=4, eps=1e-06)
+t0 = group_norm(in2, in0, in1, groups=4, eps=1e-06):
+    y0 = empty(bf16, [2, 24, 5, 6], [0, 1, 2, 3])
+    for i0, i1, i2 in rows(2, 5, 6):
+        t0 = bf16(core(x0[i0, j24, i1, i2]) * x1[j24, 0, 0] + x2[j24, 0, 0])
+        y0[i0, j24, i1, i2] = bf16(t0 * bf16(sigmoid(t0)))
 return t0""",
     )
     assert_expected_inline(
@@ -177,7 +192,10 @@ return t0""",
 t0 = unsqueeze(in0, 2)
 t1 = unsqueeze(t0, 3)
 t2 = split(t1, 24, 1)
-t3 = group_norm(in3, [in1, in2, t2, t2.1], after='bf16(x * a + b); bf16(x * bf16(c + 1.0)); bf16(x + d); bf16(silu(x))', order=[0, 1, 2, 3], groups=4, eps=1e-06)
+t3 = group_norm(in3, in1, in2, t2, t2.1, groups=4, eps=1e-06):
+    y0 = empty(bf16, [2, 24, 5, 6], [0, 1, 2, 3])
+    for i0, i1, i2 in rows(2, 5, 6):
+        y0[i0, j24, i1, i2] = bf16(silu(bf16(bf16(bf16(core(x0[i0, j24, i1, i2]) * x1[j24, 0, 0] + x2[j24, 0, 0]) * bf16(x3[i0, j24, 0, 0] + 1.0)) + x4[i0, j24, 0, 0])))
 return t3""",
     )
     assert_expected_inline(
@@ -185,7 +203,10 @@ return t3""",
         """\
 t0 = permute(in0, [0, 2, 1, 3, 4])
 t1 = reshape(t0, [6, 24, 4, 5])
-t2 = group_norm(t1, [in1, in2], after='bf16(x * a + b); bf16(silu(x))', order=[0, 1, 2, 3], eps=1e-06)
+t2 = group_norm(t1, in1, in2, eps=1e-06):
+    y0 = empty(bf16, [6, 24, 4, 5], [0, 1, 2, 3])
+    for i0, i1, i2 in rows(6, 4, 5):
+        y0[i0, j24, i1, i2] = bf16(silu(bf16(core(x0[i0, j24, i1, i2]) * x1[j24, 0, 0] + x2[j24, 0, 0])))
 t3 = reshape(t2, [2, 3, 24, 4, 5])
 t4 = permute(t3, [0, 2, 1, 3, 4])
 t5 = restride(t4, [0, 1, 2, 3, 4])
@@ -197,25 +218,42 @@ def test_channel_norm_graphs():
     assert_expected_inline(
         graph_of("l2"),
         """\
-t0 = channel_norm(in0, [in1], after='x / max(sqrt(s), 1e-12); bf16(x); bf16(x * 4.898979485566356); bf16(x * a); bf16(silu(x))', order=[0, 1, 2, 3, 4])
+t0 = channel_norm(in0, in1):
+    y0 = empty(bf16, [2, 24, 3, 4, 5], [0, 1, 2, 3, 4])
+    for i0, i1, i2, i3 in rows(2, 3, 4, 5):
+        t0 = x0[i0, j24, i1, i2, i3]
+        y0[i0, j24, i1, i2, i3] = bf16(silu(bf16(bf16(bf16(t0 * (1.0 / max(sqrt(sum(t0 * t0, j24)), 1e-12))) * 4.898979485566356) * x1[j24, 0, 0, 0])))
 return t0""",
     )
     assert_expected_inline(
         graph_of("pixel_norm"),
         """\
-t0 = channel_norm(in0, [], after='bf16(x / bf16(sqrt(bf16(bf16(s / n) + 1e-08)))); bf16(silu(x))', order=[0, 1, 2, 3], square='bf16(x * x)')
+t0 = channel_norm(in0):
+    y0 = empty(bf16, [2, 24, 5, 6], [0, 1, 2, 3])
+    for i0, i1, i2 in rows(2, 5, 6):
+        t0 = x0[i0, j24, i1, i2]
+        y0[i0, j24, i1, i2] = bf16(silu(bf16(t0 * (1.0 / bf16(sqrt(bf16(bf16(sum(bf16(t0 * t0), j24) / 24.0) + 1e-08)))))))
 return t0""",
     )
     assert_expected_inline(
         graph_of("rms_modulated"),
         """\
-t0 = channel_norm(in0, [in1, in2], after='x * rsqrt(s / n + 1e-08); bf16(x); bf16(x * bf16(a + 1.0)); bf16(x + b); bf16(silu(x))', order=[0, 1, 2, 3, 4])
+t0 = channel_norm(in0, in1, in2):
+    y0 = empty(bf16, [2, 24, 3, 4, 5], [0, 1, 2, 3, 4])
+    for i0, i1, i2, i3 in rows(2, 3, 4, 5):
+        t0 = x0[i0, j24, i1, i2, i3]
+        y0[i0, j24, i1, i2, i3] = bf16(silu(bf16(bf16(bf16(t0 * rsqrt(sum(t0 * t0, j24) / 24.0 + 1e-08)) * bf16(x1[i0, j24, 0, 0, 0] + 1.0)) + x2[i0, j24, 0, 0, 0])))
 return t0""",
     )
     assert_expected_inline(
         graph_of("layer_norm_rank_3"),
         """\
-t0 = channel_norm(in2, [in0, in1], after='bf16(x * rsqrt(s / n + 1e-05) * a + b); bf16(silu(x))', order=[0, 2, 1], centre='x - s / n', square='x - s / n; x * x')
+t0 = channel_norm(in2, in0, in1):
+    y0 = empty(bf16, [2, 24, 9], [0, 2, 1])
+    for i0, i1 in rows(2, 9):
+        t0 = x0[i0, j24, i1]
+        t1 = t0 - sum(t0, j24) / 24.0
+        y0[i0, j24, i1] = bf16(silu(bf16(t1 * rsqrt(sum(t1 * t1, j24) / 24.0 + 1e-05) * x1[0, j24, 0] + x2[0, j24, 0])))
 return t0""",
     )
 
@@ -230,7 +268,12 @@ def test_per_chunk_of_frames_is_one_op():
     assert_expected_inline(
         result.text,
         """\
-t0 = group_norm(in2, [in0, in1], after='bf16(x * a + b); bf16(silu(x))', order=[0, 1, 2, 3, 4], groups=4, eps=1e-06, chunks=[2, 1])
+t0 = group_norm(in2, in0, in1, groups=4, eps=1e-06):
+    y0 = empty(bf16, [2, 24, 3, 4, 5], [0, 1, 2, 3, 4])
+    for i0, i1, i2, i3 in rows(2, 2, 4, 5):
+        y0[i0, j24, i1, i2, i3] = bf16(silu(bf16(core(x0[i0, j24, i1, i2, i3]) * x1[j24, 0, 0, 0] + x2[j24, 0, 0, 0])))
+    for i0, i1, i2, i3 in rows(2, 1, 4, 5):
+        y0[i0, j24, 2, i2, i3] = bf16(silu(bf16(core(x0[i0, j24, 2, i2, i3]) * x1[j24, 0, 0, 0] + x2[j24, 0, 0, 0])))
 t1 = permute(t0, [0, 2, 3, 4, 1])
 return t1""",
     )
@@ -253,15 +296,14 @@ return t1""",
     ],
 )
 def test_only_all_chunks_in_order_with_one_norm_are_joined(fn, joined, fake_gpu):
-    text = rewritten(fn, image(2, C, 3, 4, 5), vector(), fake_gpu=fake_gpu).text
-    assert ("chunks=" in text, " = silu(" in text) == (joined, not joined)
+    result = rewritten(fn, image(2, C, 3, 4, 5), vector(), fake_gpu=fake_gpu)
+    has_chunks = result.text.count("core(") > result.calls.count("group_norm")
+    assert (has_chunks, "silu" in result.calls) == (joined, not joined)
 
 
 def test_another_activation_stays_behind_the_group_norm():
-    assert_expected_inline(
-        rewritten(lambda *a: F.gelu(gn(*a)).relu(), *affine(*PLANE)()).text.split("\n")[0],
-        """t0 = group_norm(in2, [in0, in1], after='bf16(x * a + b)', dtype=torch.float32, order=[0, 1, 2, 3], groups=4, eps=1e-06)""",
-    )
+    result = rewritten(lambda *a: F.gelu(gn(*a)).relu(), *affine(*PLANE)())
+    assert (result.calls[0], result.calls[-1], "erf" in result.calls) == ("group_norm", "relu", True)
 
 
 def global_response(x):

@@ -218,8 +218,8 @@ def test_k_that_needs_q_is_a_second_op():
     ("before", "after", "reason"),
     [
         (lambda x: x, lambda x: x, "a GPU would fuse it"),
-        (torch.erf, lambda x: x, "fuses it with the operation before it"),
-        (lambda x: x, torch.erf, "fuses it with the operation after it"),
+        (torch.sin, lambda x: x, "fuses it with the operation before it"),
+        (lambda x: x, torch.sin, "fuses it with the operation after it"),
         (lambda x: x.mT, lambda x: x, "rows do not lie along memory"),
     ],
 )

@@ -12,9 +12,8 @@ import triton
 import fuse_kernels
 from benchmarks.models import randn
 from benchmarks.subgraphs import SUBGRAPHS
-from fuse_kernels import hardware
+from fuse_kernels import hardware, ops
 from fuse_kernels.op import Op
-from fuse_kernels.ops import image as image_ops
 from fuse_kernels.plan import map_tensors
 from fuse_pass.options import FAMILIES
 from tests.support import offline
@@ -70,7 +69,7 @@ def targets(kernels):
 
 def image_op(name):
     with torch.device("meta"):
-        return IMAGE_OPS[name]()
+        return IMAGE_OPS[name]().op
 
 
 def image_targets(name):
@@ -111,7 +110,7 @@ def test_it_builds_for_every_card(pretending, build, name):
 
 def image_kernels():
     """Those in the source that no other calls, and those that IMAGE_OPS launch."""
-    names = [each.name for each in pkgutil.iter_modules(image_ops.__path__, f"{image_ops.__name__}.")]
+    names = [each.name for each in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
     members = [member for name in names for member in vars(importlib.import_module(name)).values()]
     functions = [member.fn for member in members if isinstance(member, triton.JITFunction)]
     called = {name for function in functions for name in function.__code__.co_names}
@@ -121,7 +120,7 @@ def image_kernels():
 
 def test_no_kernel_family_or_direct_function_is_left_out(pretending):
     written, launched = pretending(image_kernels)
-    assert written == launched
+    assert written == launched - {"_channel_norm", "_pointwise"}  # Those two are generated.
     assert {"norm_act", *ROW_SITES.values()} == set(FAMILIES)
     launch_nothing = {"available", "H3_VAE_OPERATOR_TABLE", "H3VAEOperatorSet", "resolve_h3_vae_operators"}
     assert {*launch_nothing, *DIRECT} == set(fuse_kernels.__all__)

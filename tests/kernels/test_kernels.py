@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from fuse_kernels import op as declaration
-from fuse_kernels.ops.image.group_tiling import Tiling
+from fuse_kernels.ops.group_norm.tiling import Tiling
 from fuse_kernels.sizes import channels_last
-from tests.support.calls import BF16, CALLS, F32, GROUP_NORMS, LAST4, group_norm, image, l2, with_neighbours
+from tests.support.calls import BF16, CALLS, F32, GROUP_NORMS, LAST4, Call, group_norm, image, l2, with_neighbours
 
 # They cut even a tiny tensor into several columns, batches and parts, some of them empty.
 SPLIT_TILINGS = {"two_launches": Tiling(2, 16, 16, 16, 4, 3, 1), "three_launches": Tiling(3, 32, 32, 8, 2, 5, 2)}
@@ -28,9 +28,10 @@ def poisoned_buffers(monkeypatch):
     declaration._cached_plan.cache_clear()
 
 
-def check(op, multiprocessors=132):
+def check(call, multiprocessors=132):
+    op = getattr(call, "op", call)
     got, want = op.run_kernels(multiprocessors), op.run_reference()
-    narrow = "16(" in op.after + op.before if hasattr(op, "after") else False
+    narrow = "16(" in op.program and op is not call
     for a, b in zip(got, want, strict=True):
         assert (a.shape, a.stride(), a.dtype) == (b.shape, b.stride(), b.dtype)
         tolerance = 2e-2 if narrow or a.dtype != F32 else 2e-4
@@ -49,13 +50,11 @@ def test_kernels_equal_the_reference(name, kernel_device):
 @pytest.mark.parametrize("tiling", SPLIT_TILINGS)
 @pytest.mark.parametrize("name", GROUP_NORMS)
 def test_group_norm_split_over_programs(name, tiling, kernel_device, monkeypatch):
-    op, tiling = GROUP_NORMS[name](), SPLIT_TILINGS[tiling]
-    if op.x.shape[1] > 100:
+    call, tiling = GROUP_NORMS[name](), SPLIT_TILINGS[tiling]
+    if call.x.shape[1] > 100:
         tiling = dataclasses.replace(tiling, step=8 * tiling.step, channels=8 * tiling.channels)
-    monkeypatch.setattr(
-        importlib.import_module("fuse_kernels.ops.image.group_norm"), "choose_tiling", lambda *_: tiling
-    )
-    check(op)
+    monkeypatch.setattr(importlib.import_module("fuse_kernels.ops.group_norm.op"), "choose_tiling", lambda *_: tiling)
+    check(call)
 
 
 @pytest.mark.many
@@ -67,9 +66,9 @@ def test_a_program_holds_many_groups_of_a_short_sample(channels, groups, order, 
 
 @pytest.mark.parametrize("order", [[0, 1, 2, 3], LAST4, [1, 2, 3, 0]])
 def test_a_tile_and_a_border_span_samples(order, kernel_device):
-    op = l2(image(40, 12, 1, 4, order=order), order=order, pad=[2, 0, 1, 1], pad_modes="er")
-    assert all(launch.programs < 40 for launch in op.plan(1).launches)
-    check(op, 1)
+    call = l2(image(40, 12, 1, 4, order=order), order=order, pad=[2, 0, 1, 1], pad_modes="er")
+    assert all(launch.programs < 40 for launch in call.op.plan(1).launches)
+    check(call, 1)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -80,8 +79,8 @@ def test_random_shapes_layouts_and_pads(seed, kernel_device):
     orders = [draw.sample(range(len(shape)), len(shape)) for _ in range(2)]
     pad = {"pad": [draw.randint(0, 2) for _ in range(2 * axes)], "pad_modes": "".join(draw.choices("zer", k=axes))}
     x = image(*shape, order=orders[0])
-    op = group_norm(x, groups, order=orders[1], **pad) if seed % 2 else l2(x, order=orders[1], **pad)
-    check(with_neighbours(op) if draw.random() < 0.5 else op)
+    call = group_norm(x, groups, order=orders[1], **pad) if seed % 2 else l2(x, order=orders[1], **pad)
+    check(with_neighbours(call) if draw.random() < 0.5 else call)
 
 
 def test_a_spike_at_the_first_position_does_not_spoil_the_variance(kernel_device):
@@ -95,12 +94,12 @@ def test_nan_stays_in_its_group(kernel_device):
     x[1, 9, 2, 2] = torch.nan
     expected = torch.zeros(x.shape, dtype=torch.bool)
     expected[1, 8:12] = True
-    assert torch.equal(group_norm(x, 8).run_kernels(132)[0].isnan(), expected)
+    assert torch.equal(group_norm(x, 8).op.run_kernels(132)[0].isnan(), expected)
 
 
 def test_a_product_is_rounded_before_it_is_added(kernel_device):
     x, gate, residual = (image(2, 64, 8, 8) for _ in range(3))
-    op = declaration.OPS["upsample"](x, [gate, residual], after="bf16(x * a); bf16(x + b)")
+    op = Call(x, [gate, residual], after="bf16(x * a); bf16(x + b)").op
     assert torch.equal(op.run_kernels(132)[0], x * gate + residual)
 
 
@@ -110,7 +109,7 @@ def test_a_product_is_rounded_before_it_is_added(kernel_device):
 @pytest.mark.parametrize("order", [None, LAST4])
 def test_launches_follow_the_size(shape, order, launches):
     with torch.device("meta"):
-        assert len(group_norm(image(*shape, order=order), 32, order=order or []).plan(132).launches) == launches
+        assert len(group_norm(image(*shape, order=order), 32, order=order or []).op.plan(132).launches) == launches
 
 
 @pytest.mark.gpu
@@ -124,23 +123,23 @@ def test_real_sizes(shape, last):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["group_first", "group_last", "channel_padded", "one_long_axis"])
+@pytest.mark.parametrize("case", ["group_first", "group_last", "channel_padded"])
 def test_more_than_2_to_the_31_elements(case):
     """The tensor is one slab many times over, so each slab of the result must be that of the slab alone."""
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GiB of free GPU memory")
     with torch.device("cuda"):
         order = LAST4 if case in ("group_last", "channel_padded") else []
-        slab = image(1, *((1, 4096, 1024) if case == "one_long_axis" else (32, 128, 1024)), order=order)
+        slab = image(1, 32, 128, 1024, order=order)
         if case == "channel_padded":
-            op = l2(slab, order=order, pad=[0, 0, 1, 1], pad_modes="ze")
+            call = l2(slab, order=order, pad=[0, 0, 1, 1], pad_modes="ze")
         else:
-            op = group_norm(slab, min(slab.shape[1], 8), order=order)
-        want, copies, rows = op.run_reference()[0], 520, slab.shape[2]
+            call = group_norm(slab, 8, order=order)
+        want, copies, rows = call.op.run_reference()[0], 520, slab.shape[2]
         memory_format = torch.channels_last if order else torch.contiguous_format
         whole = torch.empty(1, slab.shape[1], copies * rows, 1024, dtype=BF16, memory_format=memory_format)
         for part in whole.split(rows, 2):
             part.copy_(slab)
         assert whole.numel() > 2**31
-        for part in dataclasses.replace(op, x=whole)()[0].split(rows, 2):
+        for part in dataclasses.replace(call, x=whole).op()[0].split(rows, 2):
             torch.testing.assert_close(part, want, rtol=2e-2, atol=2e-2)

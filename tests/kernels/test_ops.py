@@ -12,7 +12,9 @@ from fuse_kernels.op import OPS
 from fuse_kernels.ops.restride import restride
 from tests.support.calls import BF16, CALLS, F16, F32, LAST4, ROW_CALLS, group_norm, image
 
-CHECKED = {name: CALLS[name] for name in ("streaming", "neighbours", "l2_streaming", "upsample_causal")} | ROW_CALLS
+CHECKED = ROW_CALLS | {
+    name: lambda name=name: CALLS[name]().op for name in ("streaming", "neighbours", "l2_streaming", "upsample_causal")
+}
 
 
 def test_every_op_is_checked():
@@ -33,31 +35,42 @@ def test_opcheck_of_restride(dtype, device):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda: {"groups": 3}, "do not divide"),
-        (lambda: {"x": image(2, 8, 4, 4, dtype=torch.float64)}, "not torch.float64"),
-        (lambda: {"x": torch.randn(8)}, "a sample and a channel axis"),
-        (lambda: {"operands": [image(8, 3), image(1, 1)]}, "does not broadcast"),
-        (lambda: {"chunks": [1, 2]}, "add up to"),
-        (lambda: {"after": "x * z"}, "cannot use 'z'"),
-        (lambda: {"after": "__import__('os')"}, "cannot use"),
-        (lambda: {"before": "x +"}, "not a formula"),
-        (lambda: {"order": [0, 1, 1, 2]}, "each of the 4 dimensions"),
-        (lambda: {"history": image(2, 8, 1, 5)}, "history must"),
-        (lambda: {"pad": [1, 1], "pad_modes": "z"}, "each of 2 axes"),
-        (lambda: {"pad": [4, 0, 0, 0], "pad_modes": "rz"}, "too short"),
-        (lambda: {"pad": [1, 0, 0, 0], "pad_modes": "cz"}, "not 'c'"),
+        (lambda _: {"groups": 3}, "do not divide"),
+        (lambda _: {"eps": float("nan")}, "eps is nan"),
+        (lambda op: {"inputs": [op.inputs[0].double(), *op.inputs[1:]]}, "not torch.float64"),
+        (lambda op: {"inputs": [torch.randn(8), *op.inputs[1:]]}, "no tensor x0 of rank 4"),
+        (lambda op: {"inputs": [*op.inputs[:2], image(7, 1, 1)]}, "can leave its shape"),
+        (lambda op: {"program": op.program.replace("silu", "__import__")}, "cannot use"),
+        (lambda op: {"program": op.program + " +"}, "not a row program"),
+        (lambda op: {"program": op.program.replace("silu", "core")}, "has one core"),
+        (lambda op: {"program": op.program.replace("[0, 1, 2, 3]", "[0, 1, 1, 2]")}, "each of its dimensions"),
+        (lambda op: {"program": op.program + "|    y0[i0, 0, i1, i2] = 1.0"}, "the same variables"),
+        (lambda _: {"pad": [1, 1], "pad_modes": "z"}, "each of 2 axes"),
+        (lambda _: {"pad": [2, 0, 0, 0], "pad_modes": "rz"}, "too short"),
+        (lambda _: {"pad": [1, 0, 0, 0], "pad_modes": "cz"}, "not 'c'"),
     ],
 )
 def test_bad_arguments_are_refused(change, message, device):
+    op = group_norm(image(2, 8, 4, 4), 2).op
     with pytest.raises(ValueError, match=message):
-        dataclasses.replace(group_norm(image(2, 8, 4, 4), 2), **change())()
+        dataclasses.replace(op, **change(op))()
+
+
+def test_only_a_template_has_a_core():
+    with pytest.raises(ValueError, match="only a template"):
+        OPS["images"](*group_norm(image(2, 8, 4, 4), 2).op.arguments()[:4])()
+
+
+def test_more_positions_than_32_bits_can_number_are_refused():
+    with torch.device("meta"):
+        assert "rows" in group_norm(image(1, 1, 2**16, 2**15), 1).op.unsupported()
 
 
 @pytest.mark.gpu
 def test_tensors_on_two_devices_are_refused():
-    op = group_norm(image(2, 8, 4, 4), 2)
+    call = group_norm(image(2, 8, 4, 4), 2)
     with pytest.raises(ValueError, match="cpu and cuda"):
-        dataclasses.replace(op, x=op.x.cuda())()
+        dataclasses.replace(call, x=call.x.cuda()).op()
 
 
 @pytest.mark.parametrize(("capability", "hip", "reason"), [((7, 5), None, "7.5 is below 8.0"), ((9, 4), "6.4", "ROCm")])

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from benchmarks.models import randn
-from fuse_kernels.ir.text import Writer, parse
+from fuse_kernels.ir.nodes import CONVERSIONS
+from fuse_kernels.ir.primitives import EXACT_FUNCTIONS, PRIMITIVES
+from fuse_kernels.ir.text import parse, text_of
 from fuse_kernels.ops.rowwise import Rows, RowsInPlace
 from tests.support.calls import add_layer_norm, head_rotation
 from tests.support.rotary import BF16, F16, F32
@@ -71,12 +73,19 @@ for h in rows(3):
     torch.testing.assert_close(got, r + x * gate - -x * 1.5, rtol=0, atol=0, equal_nan=True)
 
 
-def test_every_function(kernel_device):
-    x = randn(2, 40, dtype=F32)
-    terms = [f"{name}(abs(t))" for name in ("sqrt", "rsqrt", "exp", "tanh", "sigmoid", "silu")]
-    terms += ["max(t, 0.5) / min(t, -2.0)", "where(x1[h, j40], t, size(n0))"]
-    program = f"y0 = empty(fp32, [2, 40], [0, 1])\nfor h in rows(2):\n    t = x0[h, j40]\n    y0[h, j40] = {' + '.join(terms)}"
-    check(Rows("test", [x, x > 0], program, [7]))
+@pytest.mark.parametrize("dtype", ["fp32", "fp64"])
+def test_every_primitive(dtype, kernel_device):
+    names = [name for name in PRIMITIVES if name not in EXACT_FUNCTIONS]  # Those have tests of their own.
+    arguments = [f"x0[{place}, h, j50]" for place in range(3)]
+    lines = [
+        f"y0[{n}, h, j50] = {name}({', '.join(arguments[: PRIMITIVES[name].arity])})" for n, name in enumerate(names)
+    ]
+    program = "\n    ".join([f"y0 = empty({dtype}, [{len(names)}, 4, 50], [0, 1, 2])\nfor h in rows(4):", *lines])
+    op = Rows("test", [(8 * torch.randn(3, 4, 50, dtype=CONVERSIONS[dtype])).round() / 4], program, [])
+    tolerance = 1e-5 if dtype == "fp32" else 1e-12
+    got, want = op.run_kernels(132)[0], op.run_reference()[0]
+    for name, *pair in zip(names, got, want, strict=True):
+        torch.testing.assert_close(*pair, rtol=tolerance, atol=tolerance, equal_nan=True, msg=name)
 
 
 def test_a_strided_read_stays_inside_its_tensor(kernel_device):
@@ -90,7 +99,7 @@ def test_a_strided_read_stays_inside_its_tensor(kernel_device):
 def test_the_text_of_a_program_is_read_back():
     program = parse(head_rotation(2, 3, 16, 8, halves=False, across=True).program, [])
     names = {name: name for name in ("x0", "x1", "x2", "y0")}
-    assert parse(Writer(names).program(program), []) == program
+    assert parse(text_of(program, names)[0], []) == program
 
 
 COPY = "y0 = empty(bf16, [2, 8], [0, 1])\nfor h in rows(2):\n    "

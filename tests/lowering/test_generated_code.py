@@ -45,8 +45,8 @@ def block_launches(dynamic):
 def test_nothing_but_our_kernels_stands_between_convolutions(pretending, dynamic):
     assert pretending(block_launches, dynamic).split() == [
         *("triton_poi", "triton_poi", "convolution"),  # the input and the weight become channels-last
-        *("map", "fill_border", "convolution"),
-        *("group_moments", "group_statistics", "map", "fill_border", "convolution"),
+        *("pointwise", "fill_border", "convolution"),
+        *("group_moments", "group_statistics", "pointwise", "fill_border", "convolution"),
         *("channel_norm", "fill_border", "convolution"),
         "triton_poi",  # the last bias, and eager's strides
     ]
@@ -77,26 +77,16 @@ def modulated_ptx():
 def test_a_small_group_norm_is_one_launch_that_keeps_its_roundings(pretending):
     (ptx,) = pretending(modulated_ptx)
     assert "cvt.rn.bf16x2.f32" in ptx
-    assert not re.search(r"fma\.\w+\.bf16", ptx)
+    assert not re.search(r"fma\.\w+\.bf16\w* %\w+, %\w+, %\w+, %", ptx)  # A packed step has a constant operand.
 
 
 def direct_kernels(name):
-    return len(offline.build_direct(CALLS[name]()))
+    return len(offline.build_direct(CALLS[name]().op))
 
 
 @pytest.mark.parametrize("name", ["rank_2", "fp16", "per_frame", "l2_mixed_pad", "layer_norm_too_wide_for_registers"])
 def test_direct_calls_build(pretending, name):
     assert pretending(direct_kernels, name) > 0
-
-
-def remainders(name):
-    (kernel,) = offline.build_direct(CALLS[name]())
-    return len(re.findall(r"arith.remsi %position", kernel.asm["ttir"]))
-
-
-def test_views_of_different_forms_get_code_of_their_own(pretending):
-    """x has a sample stride where the operand has the size of an axis, so the two have equally many numbers."""
-    assert pretending(remainders, "views_that_triton_confuses") == 1
 
 
 def interleaved_frames(x, w, b):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from benchmarks.models import MODELS, randn
 from benchmarks.subgraphs import rms
-from fuse_kernels.ops.image.op import LARGE
+from fuse_kernels.ops.group_norm.op import LARGE
 from fuse_pass.rewrite import paired_tables
 from tests.support import memory, offline
 from tests.support.calls import LAST4, group_norm, l2
@@ -39,9 +39,9 @@ def test_a_spatial_norms_decoder_peaks_no_higher_than_under_inductor(pretending)
 @pytest.mark.parametrize("norm", [lambda x, **how: group_norm(x, 32, **how), l2], ids=["group_norm", "channel_norm"])
 def test_a_result_takes_a_dying_inputs_memory_only_element_for_element(norm, how, overwrites):
     with torch.device("meta"):
-        op = norm(tensor(1, 128, 128, 128, order=LAST4), **{"order": LAST4} | how)
-    assert op.x.numel() >= LARGE
-    assert [old is op.x for _, old in op.plan(132, [op.x]).overwrites] == [True] * overwrites
+        op = norm(x := tensor(1, 128, 128, 128, order=LAST4), **{"order": LAST4} | how).op
+    assert x.numel() >= LARGE
+    assert [old is x for _, old in op.plan(132, [x]).overwrites] == [True] * overwrites
     assert not op.plan(132).overwrites
 
 

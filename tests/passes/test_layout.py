@@ -1,5 +1,7 @@
 """The channels-last step, and upsampling."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -27,7 +29,10 @@ def test_3d_convolutions_are_channels_last():
 t0 = restride(in0, [0, 2, 3, 4, 1])
 t1 = restride(in1, [0, 2, 3, 4, 1])
 t2 = convolution(t0, t1, None)
-t3 = group_norm(t2, [], after='silu(x)', order=[0, 2, 3, 4, 1], groups=2)
+t3 = group_norm(t2, groups=2):
+    y0 = empty(fp32, [1, 8, 4, 5, 6], [0, 2, 3, 4, 1])
+    for i0, i1, i2, i3 in rows(1, 4, 5, 6):
+        y0[0, j8, i1, i2, i3] = silu(core(x0[0, j8, i1, i2, i3]))
 t4 = restride(t3, [0, 2, 3, 4, 1])
 t5 = convolution(t4, t1, None)
 t6 = sum(t5)
@@ -53,7 +58,10 @@ def test_a_grouped_3d_convolution_keeps_eagers_layout():
 t0 = restride(in0, [0, 2, 3, 4, 1])
 t1 = restride(in1, [0, 2, 3, 4, 1])
 t2 = convolution(t0, t1, None)
-t3 = group_norm(t2, [], after='silu(x)', order=[0, 2, 3, 4, 1], groups=2)
+t3 = group_norm(t2, groups=2):
+    y0 = empty(fp32, [1, 8, 4, 5, 6], [0, 2, 3, 4, 1])
+    for i0, i1, i2, i3 in rows(1, 4, 5, 6):
+        y0[0, j8, i1, i2, i3] = silu(core(x0[0, j8, i1, i2, i3]))
 t4 = restride(t3, [0, 1, 2, 3, 4])
 t5 = convolution(t4, in2, None)
 return t5""",
@@ -101,11 +109,21 @@ def test_upsampling_takes_the_sum_and_the_padding():
     assert_expected_inline(
         rewritten(fn, image(1, 8, 4, 6, dtype=F16), weight(2, F16)).text,
         """\
-t0 = group_norm(in0, [], after='fp16(x); fp16(silu(x))', order=[0, 2, 3, 1], groups=2)
+t0 = group_norm(in0, groups=2):
+    y0 = empty(fp16, [1, 8, 4, 6], [0, 2, 3, 1])
+    for i0, i1, i2 in rows(1, 4, 6):
+        y0[0, j8, i1, i2] = fp16(silu(fp16(core(x0[0, j8, i1, i2]))))
 t1 = restride(t0, [0, 2, 3, 1])
 t2 = restride(in1, [0, 2, 3, 1])
 t3 = convolution(t1, t2, None)
-t4 = upsample(in0, [t3], before='fp16(x + a)', after='fp16(x)', order=[0, 2, 3, 1], pad=[1, 1, 1, 1], pad_modes='ee', repeats=[2, 2])
+t4 = upsample(in0, t3, pad=[1, 1, 1, 1], pad_modes='ee'):
+    y0 = empty(fp16, [1, 8, 10, 14], [0, 2, 3, 1])
+    for i0, i1, i2 in rows(1, 4, 6):
+        t0 = fp16(x0[0, j8, i1, i2] + x1[0, j8, i1, i2])
+        y0[0, j8, 2 * i1 + 1, 2 * i2 + 1] = t0
+        y0[0, j8, 2 * i1 + 1, 2 * i2 + 2] = t0
+        y0[0, j8, 2 * i1 + 2, 2 * i2 + 1] = t0
+        y0[0, j8, 2 * i1 + 2, 2 * i2 + 2] = t0
 t5 = restride(t4, [0, 2, 3, 1])
 t6 = convolution(t5, t2, None)
 t7 = restride(t6, [0, 1, 2, 3])
@@ -130,7 +148,8 @@ def test_only_whole_repeats_are_ours(resample, repeats, dynamic):
     text = rewritten(
         lambda x, w: F.conv2d(resample(site(x)), w), image(1, 8, 4, 6, dtype=F32), weight(2), dynamic=dynamic
     ).text
-    assert f"repeats={repeats}" in text if repeats else "upsample(" not in text
+    assert ("upsample(" in text) == bool(repeats)
+    assert not repeats or text.rpartition("upsample(")[2].count("  y0[") == math.prod(repeats)
 
 
 def test_twice_the_size_is_not_always_a_repeat():

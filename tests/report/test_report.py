@@ -97,7 +97,8 @@ def test_json_holds_all_of_it():
 @pytest.mark.parametrize(
     ("fn", "expected"),
     [
-        (lambda x, y: half_split(F.gelu(rms(x)), y, y), [("qk_norm_rope", "gelu stands between them")]),
+        (lambda x, y: half_split(F.mish(rms(x)), y, y), [("qk_norm_rope", "mish stands between them")]),
+        (lambda x, y: half_split(F.gelu(rms(x)), y, y), []),
         (lambda x, y: half_split(rms(x).cumsum(-1), y, y), [("qk_norm_rope", "cumsum stands between them")]),
         (lambda x, y: F.layer_norm(x, (32,)), [("gated_residual", "no modulation")]),
         (lambda x, y: F.silu(x) * y, [("swiglu", "without clamps")]),

@@ -1,20 +1,79 @@
 """Calls of every op, chosen to reach each kernel and each branch of its addressing."""
 
+import ast
 import dataclasses
+from dataclasses import dataclass, field
 
 import torch
 
-from fuse_kernels.ops.image.channel_norm import ChannelNorm
-from fuse_kernels.ops.image.group_norm import GroupNorm
-from fuse_kernels.ops.image.upsample import Upsample
+from fuse_kernels.ir import images
+from fuse_kernels.ir.nodes import CORE, Value, number
+from fuse_kernels.ir.text import _Reader, text_of
+from fuse_kernels.ops.group_norm.op import GroupNorm
+from fuse_kernels.ops.images import Images
 from fuse_kernels.ops.rowwise import Rows, RowsInPlace
 from fuse_kernels.sizes import channels_last, dense_strides
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 LAST4, LAST5, FIRST5 = channels_last(4), channels_last(5), [0, 1, 2, 3, 4]
 AFFINE_SILU = "bf16(x * a + b); bf16(silu(x))"
-L2_SILU = "bf16(x / max(sqrt(s), 1e-12)); bf16(x * 9.75); bf16(x * a); bf16(silu(x))"
-LAYER_NORM = {"centre": "x - s / n", "square": "x - s / n; x * x", "after": "x * rsqrt(s / n + 1e-05) * a + b; silu(x)"}
+L2_SILU = "bf16(x / max(sqrt(sum(x * x, j)), 1e-12)); bf16(x * 9.75); bf16(x * a); bf16(silu(x))"
+LAYER_NORM = "x - sum(x, j) / n; x * rsqrt(sum(x * x, j) / n + 1e-05) * a + b; silu(x)"
+
+
+@dataclass
+class Call:
+    """A short way to write an op on images.
+
+    `before` and `after` are values of a row program, joined by `;`, each of which gives the next its `x`. The operands
+    are `a`, `b` and so on, `j` runs over the channels and `n` counts them. With `groups`, the core lies between.
+    """
+
+    x: torch.Tensor
+    operands: list
+    before: str = ""
+    after: str = ""
+    groups: int | None = None
+    eps: float = 1e-5
+    dtype: torch.dtype | None = None
+    order: list = field(default_factory=list)
+    sum_order: list = field(default_factory=list)
+    history: torch.Tensor | None = None
+    pad: list = field(default_factory=list)
+    pad_modes: str = ""
+    tail: int = 0
+    tail_order: list = field(default_factory=list)
+    repeats: list = field(default_factory=list)
+    chunks: list = field(default_factory=list)
+
+    @property
+    def op(self):
+        shape, inputs, dtype = self.x.shape, [self.x, *self.operands], self.dtype or self.x.dtype
+        reader = _Reader([])
+        reader.rows = {"j": images.variables(shape)[1]}
+        loads = [images.load(f"x{place}", tensor.shape, shape) for place, tensor in enumerate(inputs)]
+        reader.named = dict(zip("xabcdef", loads, strict=False)) | {"n": number(shape[1])}
+
+        def after(statements):
+            for statement in ast.parse(statements).body:
+                reader.named["x"] = reader.value(statement.value)
+            return reader.named["x"]
+
+        total = after(self.before)
+        reader.named["x"] = total if self.groups is None else Value(CORE, total)
+        result = after(self.after)
+        history = self.history is not None and images.History(f"x{len(inputs)}", *[self.history.shape[2]] * 2)
+        program = images.program(
+            shape,
+            images.Output(result, dtype, self.order or range(len(shape))),
+            self.sum_order and images.Output(total, self.x.dtype, self.sum_order),
+            self.tail_order and images.Output(result, dtype, self.tail_order),
+            *(self.tail, self.repeats, history, self.pad, self.chunks),
+        )
+        arguments = (inputs + [self.history] * bool(history), *text_of(program), self.pad, self.pad_modes)
+        if self.groups is None:
+            return Images("channel_norm", *arguments)
+        return GroupNorm("group_norm", *arguments, self.groups, self.eps)
 
 
 def image(*shape, order=None, dtype=BF16):
@@ -29,36 +88,36 @@ def per_channel(x, count=2, dtype=None):
 
 
 def group_norm(x, groups, **more):
-    return GroupNorm(x, per_channel(x), **{"after": AFFINE_SILU, "groups": groups} | more)
+    return Call(x, per_channel(x), **{"after": AFFINE_SILU, "groups": groups} | more)
 
 
-def with_neighbours(op):
+def with_neighbours(call):
     """A bias, a residual with a bias of its own and a time embedding, with their sum as a result."""
-    x = op.x
+    x = call.x
     embedding = torch.randn(*x.shape[:2], *[1] * (x.ndim - 2)).to(x.dtype)
     operands = [*per_channel(x, 4), torch.randn_like(x), embedding]
     before = "bf16(x + c); bf16(x + bf16(e + d)); bf16(x + f)"
-    return dataclasses.replace(op, operands=operands, before=before, sum_order=op.order or list(range(x.ndim)))
+    return dataclasses.replace(call, operands=operands, before=before, sum_order=call.order or list(range(x.ndim)))
 
 
-def streaming(op, frames=2, **more):
-    history = image(*op.x.shape[:2], frames, *op.x.shape[3:], order=[0, 2, 1, 3, 4])
+def streaming(call, frames=2, **more):
+    history = image(*call.x.shape[:2], frames, *call.x.shape[3:], order=[0, 2, 1, 3, 4])
     more = {"pad": [0, 0, 1, 1, 1, 1], "pad_modes": "zzz", "tail": 2, "tail_order": FIRST5} | more
-    return dataclasses.replace(op, history=history, order=LAST5, **more)
+    return dataclasses.replace(call, history=history, order=LAST5, **more)
 
 
 def l2(x, **more):
-    return ChannelNorm(x, per_channel(x), after=L2_SILU, **more)
+    return Call(x, per_channel(x), after=L2_SILU, **more)
 
 
 def layer_norm(x):
-    return ChannelNorm(x, per_channel(x), **LAYER_NORM)
+    return Call(x, per_channel(x), after=LAYER_NORM)
 
 
 def modulated(x, shape):
     operands = [*per_channel(x), image(*shape), image(*shape, dtype=F32)]
     after = "bf16(x * a + b); bf16(x * bf16(1.0 + c)); x + d; x * sigmoid(x)"
-    return GroupNorm(x, operands, after=after, dtype=F32, groups=4)
+    return Call(x, operands, after=after, dtype=F32, groups=4)
 
 
 GROUP_NORMS = {
@@ -72,7 +131,7 @@ GROUP_NORMS = {
     "transposing": lambda: group_norm(image(1, 64, 9, 16), 32, order=LAST4),
     "strided": lambda: group_norm(image(2, 20, 7, 19)[:, 3:19, 1:, ::2], 4),
     "broadcast_input": lambda: group_norm(image(2, 16, 1, 1).expand(2, 16, 5, 6), 2),
-    "fp16": lambda: group_norm(30 * image(2, 16, 9, 8, dtype=F16), 4, after="fp16(x * a + b); x / (1.0 + exp(-x))"),
+    "fp16": lambda: group_norm(30 * image(2, 16, 9, 8, dtype=F16), 4, after="fp16(x * a + b); x / (1.0 + exp(neg(x)))"),
     "fp32": lambda: group_norm(image(2, 16, 9, 8, dtype=F32), 4, after="x * a + b", eps=0.5),
     "large_mean": lambda: group_norm(image(1, 16, 20, 20, dtype=F32, order=LAST4) + 300, 4, after="x * a + b"),
     "per_sample": lambda: modulated(image(3, 16, 5, 6), (3, 16, 1, 1)),
@@ -89,8 +148,11 @@ GROUP_NORMS = {
     "streaming": lambda: streaming(group_norm(image(1, 32, 3, 4, 8, order=LAST5), 8)),
 }
 OTHERS = {
-    "views_that_triton_confuses": lambda: ChannelNorm(
-        image(2, 8, 3, 2, order=LAST4), [image(1, 8, 1, 2, order=LAST4)], after="x * rsqrt(s) * a", order=LAST4
+    "views_that_triton_confuses": lambda: Call(
+        image(2, 8, 3, 2, order=LAST4),
+        [image(1, 8, 1, 2, order=LAST4)],
+        after="x * rsqrt(sum(x * x, j)) * a",
+        order=LAST4,
     ),
     "l2_channels_first": lambda: l2(image(2, 96, 2, 5, 7)),
     "l2_channels_last": lambda: l2(image(2, 96, 2, 5, 7, order=LAST5), order=LAST5),
@@ -104,10 +166,10 @@ OTHERS = {
     "layer_norm_odd": lambda: layer_norm(image(2, 77, 9, dtype=F32) + 50),
     "layer_norm_rank_2": lambda: layer_norm(image(3, 1100, dtype=F16)),
     "layer_norm_too_wide_for_registers": lambda: layer_norm(image(2, 16500, 2, dtype=F32, order=[0, 2, 1])),
-    "l2_clamped": lambda: ChannelNorm(image(2, 9, 5, 7), [], after="bf16(x / min(max(sqrt(s), 3.5), 4.5))"),
-    "upsample": lambda: Upsample(image(2, 40, 3, 5, order=LAST4), [], order=LAST4, repeats=[2, 2]),
-    "upsample_sum": lambda: with_neighbours(Upsample(image(2, 8, 3, 5), [], repeats=[3, 2])),
-    "upsample_causal": lambda: Upsample(
+    "l2_clamped": lambda: Call(image(2, 9, 5, 7), [], after="bf16(x / min(max(sqrt(sum(x * x, j)), 3.5), 4.5))"),
+    "upsample": lambda: Call(image(2, 40, 3, 5, order=LAST4), [], order=LAST4, repeats=[2, 2]),
+    "upsample_sum": lambda: with_neighbours(Call(image(2, 8, 3, 5), [], repeats=[3, 2])),
+    "upsample_causal": lambda: Call(
         image(1, 32, 2, 3, 4, order=LAST5),
         [],
         order=LAST5,

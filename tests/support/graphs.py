@@ -11,6 +11,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from fuse_kernels.ir.text import LINE_BREAK
+from fuse_kernels.op import OPS
 from fuse_pass import faults
 from fuse_pass._torch import decompositions, fx_graph
 from fuse_pass.exact import eager_ops
@@ -95,12 +96,17 @@ def text_of(graph):
             continue
         elif node.op == "output":
             lines.append(f"return {show(first)[1:-1]}")
-        elif node.target is fx_graph.functionalised or node.target is torch.ops.fuse_pass.rows.default:
-            given = node.kwargs or dict(zip(("name", "inputs", "program", "sizes"), node.args, strict=True))
+        elif node.target is fx_graph.functionalised or node.target in [kind.overload for kind in OPS.values()]:
+            given = dict(zip(("name", "inputs", "program", "sizes"), node.args, strict=False)) | node.kwargs
             names[node] = f"t{len(lines)}"
-            targets = f" into {show(given['_all_bases'])}" if node.kwargs else ""
+            targets = f" into {show(given['_all_bases'])}" if "_all_bases" in given else ""
+            options = "".join(
+                f", {key}={given[key]!r}" for key in ("pad", "pad_modes", "groups", "eps") if key in given
+            )
             program = textwrap.indent(given["program"].replace(LINE_BREAK, "\n"), "    ")
-            lines.append(f"{names[node]} = {given['name']}({show(given['inputs'])[1:-1]}){targets}:\n{program}")
+            lines.append(
+                f"{names[node]} = {given['name']}({show(given['inputs'])[1:-1]}{options}){targets}:\n{program}"
+            )
         elif node.op == "get_attr":
             names[node] = "constant"
         elif node.target is operator.getitem:

@@ -23,9 +23,9 @@ def assert_same(got, want):
 
 
 @contextlib.contextmanager
-def both_ways(kind=Rows):
-    """Inside, an op of that kind runs its kernel and its reference, and they must agree. Yields the list of those calls."""
-    calls, reference, kernels, empty = [], kind.run_reference, kind.run_kernels, torch.empty_strided
+def both_ways():
+    """Inside, an op runs its kernel and its reference, and they must agree. Yields the list of those calls."""
+    calls, reference, kernels, empty = [], Rows.run_reference, Rows.run_kernels, torch.empty_strided
 
     def poisoned(*args, **kwargs):  # an element that no kernel writes stays NaN
         tensor = empty(*args, **kwargs)
@@ -41,7 +41,7 @@ def both_ways(kind=Rows):
         calls.append(op)
         return got
 
-    with mock.patch.object(kind, "run_reference", run), mock.patch.object(kind, "run_kernels", run):
+    with mock.patch.object(Rows, "run_reference", run), mock.patch.object(Rows, "run_kernels", run):
         yield calls
 
 

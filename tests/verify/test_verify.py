@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 import fuse_pass
 from benchmarks.models import randn
 from benchmarks.subgraphs import half_split, rms
-from fuse_kernels.ops.image.group_norm import GroupNorm
+from fuse_kernels.ops.group_norm.op import GroupNorm
 from fuse_kernels.ops.rowwise import Rows
 from fuse_pass import FusedBackend
 from fuse_pass.options import Options

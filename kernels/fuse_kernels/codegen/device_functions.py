@@ -1,11 +1,20 @@
-"""The device functions that row kernels are written in, beside those of `arithmetic`."""
+"""The device functions that generated kernels call.
+
+Inductor copies a kernel's source together with the globals that it names, so these are called by bare name.
+"""
 
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
-from .arithmetic import INTERPRETED, rounded
-
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+ROUND_BF16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")  # a bf16 above 16 zero bits is its own fp32
+ROUND_FP16 = tl.constexpr("{ .reg .b16 h; cvt.rn.f16.f32 h, $1; cvt.f32.f16 $0, h; }")
+SIGMOID = tl.constexpr(
+    "{ .reg .f32 t; mul.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t; "  # the constant is -log2(e)
+    "add.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 $0, t; }"
+)
 # sm80 has no other packed bf16 arithmetic than the FMA. The constants are pairs of -0.0, 1.0 and -1.0.
 PACKED_BF16 = tl.constexpr(
     (
@@ -30,6 +39,50 @@ SATURATES = tl.constexpr(not torch.tensor(1e4, device="cpu").to(torch.float8_e4m
 
 
 @triton.jit
+def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round to a 16-bit float and widen again.
+
+    With plain casts the compiler narrows the arithmetic around them and contracts a product and a sum into one
+    FMA, which loses the rounding. It cannot see into assembly.
+    """
+    if INTERPRETED:
+        return x.to(DTYPE).to(tl.float32)
+    elif tl.bfloat16 == DTYPE:
+        return tl.inline_asm_elementwise(ROUND_BF16, "=r,r", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        return tl.inline_asm_elementwise(ROUND_FP16, "=r,r", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Four instructions. Triton's own takes a dozen, to keep results below 1e-38 that this one flushes to zero."""
+    if INTERPRETED or x.dtype == tl.float64:
+        return 1.0 / (1.0 + tl.exp(-x))
+    else:
+        return tl.inline_asm_elementwise(SIGMOID, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * sigmoid(x)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 2.0 * sigmoid(2.0 * x) - 1.0 if INTERPRETED else libdevice.tanh(x)
+
+
+@triton.jit
+def exp2(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x) if INTERPRETED else libdevice.exp2(x)
+
+
+@triton.jit
+def log2(x: tl.tensor) -> tl.tensor:
+    return tl.log2(x) if INTERPRETED else libdevice.log2(x)
+
+
+@triton.jit
 def packed(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """One of PACKED on 16-bit floats, two at a time. It has the bits of the fp32 operation, rounded."""
     if INTERPRETED or x.numel * y.numel == 1:
@@ -44,7 +97,7 @@ def packed(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
 @triton.jit
 def product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """An fp32 product that no sum can take into an FMA."""
-    if INTERPRETED:
+    if INTERPRETED or x.dtype == tl.float64:
         return x * y
     else:
         return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], tl.float32, is_pure=True, pack=1)
@@ -56,7 +109,7 @@ def divided(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
     A product with the refined reciprocal needs one correction by its exact remainder. A row shares that reciprocal.
     """
-    if INTERPRETED:  # its FMA rounds twice
+    if INTERPRETED or x.dtype == tl.float64:  # The interpreter's FMA rounds twice.
         return x / y
     else:
         factor = tl.where(tl.abs(y) < 2.0**-64, 2.0**64, tl.where(tl.abs(y) > 2.0**64, 2.0**-8, 1.0))

@@ -16,8 +16,8 @@ def remember(source: str) -> str:
     return filename
 
 
-def define(name: str, source: str, steps: Mapping[str, Any]) -> Any:
-    """Return the function `name` of `source`, which may call `steps`."""
-    namespace = {"__name__": __name__, "tl": tl, **steps}
+def define(name: str, source: str, functions: Mapping[str, Any]) -> Any:
+    """Return the function `name` of `source`, which may call `functions`."""
+    namespace = {"__name__": __name__, "tl": tl, **functions}
     exec(compile(source, remember(source), "exec"), namespace)
     return triton.jit(namespace[name])

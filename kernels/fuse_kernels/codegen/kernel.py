@@ -1,241 +1,31 @@
-"""The Triton kernel of a row program. Each loop nest is a straight run of loads, arithmetic and stores."""
+"""The Triton kernel of some loop nests that share a launch."""
 
 import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import torch
+import triton
 from torch import Tensor
 
-from fuse_kernels.ir.nodes import (
-    COMPARISONS,
-    CONVERSIONS,
-    EXACT_FUNCTIONS,
-    FP8,
-    MOMENTS,
-    REDUCTIONS,
-    Index,
-    LoopNest,
-    Value,
-    Var,
-    lanes_of,
-    number,
-    walk,
-)
-from fuse_kernels.ir.primitives import INFIX, INSTRUCTIONS
-from fuse_kernels.op import FLOATS
+from fuse_kernels.ir.nodes import LoopNest
 from fuse_kernels.plan import Launch
 from fuse_kernels.sizes import Size, size_key
 
-from .arithmetic import function, rounded
-from .aten_exact import reductions
-from .aten_exact.functions import EXACT_STEPS
-from .aten_exact.orders import MEAN, ORDERS, VARIANCE
-from .aten_exact.welford import halved, merged, of_fours
-from .device_functions import PACKED, amax, byte, divided, e4m3, larger, packed, product, quotient, remainder, scalar
+from . import device_functions
+from .arithmetic import Arithmetic
+from .aten_exact import functions, welford
 from .jit import define
 from .memory import Memory
-from .source import TYPES, Source
+from .source import Source
 from .tiling import Tiling
 
-F32, F64 = torch.float32, torch.float64
-STEPS = {
-    step.__name__: step
-    for step in (amax, byte, divided, e4m3, function, larger, packed, product, quotient, remainder, rounded, scalar)
-    + (halved, merged, of_fours, *EXACT_STEPS)
+DEVICE_FUNCTIONS = {
+    name: function
+    for module in (device_functions, functions, welford)
+    for name, function in vars(module).items()
+    if isinstance(function, triton.KernelInterface)
 }
-
-
-class Arithmetic:
-    """Writes one loop nest. A value stays 16 bits wide for as long as the arithmetic on it does."""
-
-    def __init__(self, memory: Memory) -> None:
-        self.memory, self.source, self.let = memory, memory.source, memory.source.let
-
-    def write_job(self, over: Mapping[Any, str]) -> None:
-        memory, stores = self.memory, []
-        for group in memory.groups():
-            place, dtype = group[0].place, memory.dtype(group[0].tensor)
-            for _ in memory.head_chunks(place):
-                self._reduce_first([store.value for store in group])
-                for _ in memory.lane_chunks(next(iter(lanes_of(place)), None)):
-                    stores.append(memory.store(group, [self.typed(store.value, dtype) for store in group]))
-                    if memory.tiling.chunks == "looped":
-                        self.source.line(stores.pop())
-        written = {over.get(store.tensor, store.tensor) for store in memory.nest.stores}
-        if any(load.args[0] in written for load in memory.nest.loads):  # several threads may read one element
-            self.source.line("tl.debug_barrier()")
-        for line in stores:  # a load cannot be moved in front of a store, so these come last
-            self.source.line(line)
-        memory.write_checks()
-
-    def _reduce_first(self, values: Sequence[Value]) -> None:
-        """Write the reductions first, so that no loop over a row stands inside another."""
-        for value in walk(values, lambda value: not _reductions(value)):
-            if _reductions(value):
-                self.held(value)
-
-    def typed(self, value: Value, dtype: torch.dtype) -> str:
-        if value.op == "number":
-            full = f"tl.full((1, 1), {value.args[0]!r}, {TYPES[F64 if dtype == F64 else F32]})"
-            return full if dtype.itemsize > 2 else f"e4m3({full})" if dtype == FP8 else f"{full}.to({TYPES[dtype]})"
-        if self._dtype(value) == dtype:
-            return self.held(value)
-        return self.memory.once(dtype, value, lambda: self.let(self._converted(value, dtype)))
-
-    def _converted(self, value: Value, dtype: torch.dtype) -> str:
-        own = self._dtype(value)
-        if dtype == FP8 and value.op == "byte":
-            return f"{self.held(value)}.to(tl.float8e4nv, bitcast=True)"
-        if dtype == FP8 and (unclamped := _saturated(value)):  # as the card's own conversion does
-            return f"{self.typed(unclamped, F32)}.to(tl.float8e4nv)"
-        if dtype == FP8:
-            return f"e4m3({self.typed(value, F32)})"
-        if dtype == F32 and value.op == "neg":
-            return f"{self.typed(value.args[0], F32)} * -1.0"
-        if dtype == F32 and value.op in CONVERSIONS and own.itemsize == 2 and not self._is_packed(value):
-            return f"rounded({self.typed(value.args[0], F32)}, {TYPES[own]})"  # one instruction where casts take two
-        return f"{self.held(value) if F32 in (own, dtype) else self.typed(value, F32)}.to({TYPES[dtype]})"
-
-    def held(self, value: Value) -> str:
-        """Return the value in its own dtype."""
-        return self.memory.once("held", value, lambda: self._compute(value))
-
-    def _dtype(self, value: Value) -> torch.dtype:
-        if value.op == "load":
-            return self.memory.dtype(value.args[0])
-        if value.op in CONVERSIONS:
-            return CONVERSIONS[value.op]
-        if value.op == "byte":
-            return torch.uint8
-        if value.op == "neg" and self._dtype(value.args[0]) in (*FLOATS, F64):
-            return self._dtype(value.args[0])
-        wide = functools.partial(any, (self._dtype(arg) == F64 for arg in value.args if isinstance(arg, Value)))
-        return F64 if self.memory.once("wide", value, wide) else F32
-
-    def _fits(self, value: Value, dtype: torch.dtype) -> bool:
-        if value.op == "number":
-            return torch.tensor(value.args[0], dtype=dtype, device="cpu").item() == value.args[0]
-        return self._dtype(value) == dtype
-
-    def _is_packed(self, rounding: Value) -> bool:
-        (step,), dtype = rounding.args, CONVERSIONS[rounding.op]
-        return dtype.itemsize == 2 and step.op in PACKED and all(self._fits(arg, dtype) for arg in step.args)
-
-    def _compute(self, value: Value) -> str:
-        op, args, dtype = value.op, value.args, self._dtype(value)
-        if op == "load":
-            return self.memory.load(value)
-        if op == "byte":
-            return self.let(f"byte({self.held(args[0])}, {self.memory.index(args[1])})")
-        if op == "size":
-            return self.let(f"tl.zeros((1, 1), tl.float32) + {self.source.varying(args[0].constant)}")
-        if op in MOMENTS:
-            return self.memory.once("moments", Value("mean", *args), lambda: self._moments(*args))[MOMENTS.index(op)]
-        if op in ORDERS:
-            together = Value(MEAN if op == VARIANCE else op, *args)
-            return self.memory.once("ordered", together, lambda: self._ordered(op, *args))[op]
-        if parts := _reductions(value):
-            return self._reduce(parts, dtype)
-        if op == "neg":
-            op, args = "mul", (args[0], number(-1))
-        elif op == "div" and dtype == F32 and _multiplies_instead(*args):
-            op, args = "mul", (args[0], number(1 / args[1].args[0]))
-        elif op in CONVERSIONS:
-            if not self._is_packed(value):
-                return self.typed(args[0], dtype)
-            op, args = args[0].op, args[0].args
-        texts = [self.typed(arg, dtype) for arg in args]
-        if dtype.itemsize == 2:
-            text = f"packed({PACKED.index(op)}, {', '.join(texts)})"
-        elif op == "mul" and dtype == F32 and value.op != "neg":
-            text = f"product({', '.join(texts)})"
-        elif op == "div" and dtype == F32:
-            text = f"divided({', '.join(texts)})"
-        elif op in COMPARISONS:
-            text = f"({texts[0]} {COMPARISONS[op]} {texts[1]}).to({TYPES[dtype]})"
-        elif op == "fma":
-            text = f"tl.fma({', '.join(texts)})"
-        elif op in EXACT_FUNCTIONS:
-            text = f"{op}({', '.join(self.typed(arg, F32) for arg in args)})"
-        elif op == "where":
-            text = f"tl.where({texts[0]} != 0, {texts[1]}, {texts[2]})"
-        elif op in INFIX:
-            text = f" {INFIX[op][0]} ".join(texts)
-        else:
-            text = f"function({INSTRUCTIONS.index(op)}, {texts[0]}, {texts[-1]})"
-        return self.let(text)
-
-    def _ordered(self, op: str, body: Value, lane: Var) -> dict[str, str]:
-        self._reduce_first([body])
-        return reductions.write(self.memory, op, lane, lambda: self.typed(body, F32))
-
-    def _moments(self, body: Value, lane: Var) -> list[str]:
-        """Take the moments in ATen's order if no value has to change threads for that, and otherwise by two sums."""
-        tiling, count = self.memory.tiling, lane.extent
-        halves_evenly = isinstance(count, int) and count >= tiling.lanes >= 4 and not count & (count - 1)
-        in_one_thread = min(self.memory.vector, tiling.rows * tiling.lanes // (32 * tiling.warps)) >= 4
-        if not (halves_evenly and in_one_thread and tiling.chunks == "held" and self._dtype(body) != F64):
-            mean = Value("div", Value("sum", body, lane), size := Value("size", Index.of(count)))
-            centred = Value("sub", body, mean)
-            return [self.held(mean), self.held(Value("div", Value("sum", Value("mul", centred, centred), lane), size))]
-        self._reduce_first([body])
-        pairs = [
-            self.let(f"of_fours(tl.broadcast_to({self.typed(body, F32)}, ({tiling.rows}, {tiling.lanes})))")
-            for _ in self.memory.lane_chunks(lane)
-        ]
-        while half := len(pairs) // 2:
-            partners = zip(pairs[:half], pairs[half:], strict=True)
-            pairs = [self.let(f"merged({a}[0], {a}[1], {b}[0], {b}[1])") for a, b in partners]
-        (pair,) = pairs
-        for _ in range((tiling.lanes // 8).bit_length()):
-            pair = self.let(f"halved({pair}[0], {pair}[1])")
-        return [f"{pair}[0]", f"{pair}[1]"]
-
-    def _reduce(self, parts: list[Value], dtype: torch.dtype) -> str:
-        memory, adds = self.memory, parts[0].op == "sum"
-        nothing = "0.0" if adds else 'float("-inf")'
-        total = self.let(f"tl.full(({memory.tiling.rows}, {memory.tiling.lanes}), {nothing}, {TYPES[dtype]})")
-        for body, lane, *heads in (part.args for part in parts):
-            over = Value("over", lane, *heads)
-            for _ in memory.head_chunks(over) if heads else [None]:
-                self._reduce_first([body])
-                for _ in memory.lane_chunks(lane):
-                    factors = body.args if body.op == "mul" else [body]  # the order of a sum is free, so FMAs may do
-                    term = " * ".join(self.typed(factor, dtype) for factor in factors)
-                    term = f"tl.where({mask}, {term}, {nothing})" if (mask := memory.mask(over, rows=False)) else term
-                    self.source.line(f"{total} += {term}" if adds else f"{total} = larger({total}, {term})")
-        for axis in (1, 0) if heads else (1,):
-            total = f"tl.sum({total}, {axis}, keep_dims=True)" if adds else f"amax({total}, {axis})"
-        return self.let(total)
-
-
-def _multiplies_instead(dividend: Value, divisor: Value) -> bool:
-    """A division multiplies by the reciprocal where that is exact, and for a mean, which eager takes so."""
-    if divisor.op != "number" or not 2**-64 < divisor.args[0] < 2**64:
-        return False
-    return math.frexp(divisor.args[0])[0] == 0.5 or {part.op for part in _reductions(dividend)} == {"sum"}
-
-
-def _saturated(value: Value) -> Value | None:
-    """Return what it clamps to the range of fp8, if that is all it does."""
-    limits = {"min": number(torch.finfo(FP8).max), "max": number(torch.finfo(FP8).min)}
-    while value.op in limits and value.args[1] == limits.pop(value.op):
-        value = value.args[0]
-        if not limits:
-            return value
-    return None
-
-
-def _reductions(value: Value) -> list[Value]:
-    """Return the reduction that it is, or those of one kind that it joins. They cross the threads as one."""
-    if value.op not in REDUCTIONS.values():
-        return [value] * (value.op in REDUCTIONS)
-    left = _reductions(value.args[0])
-    right = left and _reductions(value.args[1])
-    kinds = {(REDUCTIONS[part.op], part.args[2:]) for part in left + right}
-    return left + right if right and kinds == {(value.op, left[0].args[2:])} else []
 
 
 def launch_for(
@@ -244,6 +34,7 @@ def launch_for(
     tilings: Sequence[Tiling],
     tensors: Mapping[Any, Tensor],
     over: Mapping[Any, str],
+    memory: type[Memory] = Memory,
 ) -> Launch:
     """Loop nests over the same outer rows take turns, so that what they all read, such as a table, is still in the
     cache.
@@ -279,15 +70,15 @@ def launch_for(
             for place, (nest, tiling) in enumerate(group):
                 block, own = between(slot, sum(slots[:place]), slots[place], len(group) == 1)
                 with block:
-                    Arithmetic(Memory(source, nest, tiling, tensors, row, own)).write_job(over)
+                    Arithmetic(memory(source, nest, tiling, tensors, row, own)).write_nest(over)
     text = "\n".join(
         [f"def _{name}({', '.join([*tensors, *source.parameters])}, EARLY: tl.constexpr):", *source.lines, ""]
     )
     written = tuple(tensors[tensor] for tensor in dict.fromkeys(s.tensor for nest in nests for s in nest.stores))
     arguments = (*tensors.values(), *source.parameters.values(), False)
-    return Launch(_kernel(f"_{name}", text), programs, tilings[0].warps, arguments, written, tilings[0].few)
+    return Launch(compiled(f"_{name}", text), programs, tilings[0].warps, arguments, written, tilings[0].few)
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernel(name: str, text: str) -> Any:
-    return define(name, text, STEPS)
+def compiled(name: str, text: str) -> Any:
+    return define(name, text, DEVICE_FUNCTIONS)

@@ -15,7 +15,7 @@ from fuse_kernels.sizes import Size, same, size_key, surely
 from .source import TYPES, Source
 from .tiling import Tiling
 
-SPLITS = (2, 4)  # lane strides that are read as one dense run and taken apart in registers
+SPLITS = (2, 4)  # Lanes of these strides are read as one dense run and taken apart in registers.
 
 
 def address(tensor: Tensor, index: Sequence[Index]) -> Index:
@@ -36,6 +36,8 @@ def lane_stride(at: Index) -> Size:
 class Memory:
     """`start` holds the first head and the first lane of the chunk that is being written."""
 
+    splits: tuple[int, ...] = SPLITS
+
     def __init__(
         self, source: Source, nest: LoopNest, tiling: Tiling, tensors: Mapping[Any, Tensor], row: str, slot: str
     ):
@@ -54,7 +56,7 @@ class Memory:
 
         def spacing(access: Value) -> int:
             stride = size_key(lane_stride(address(self.tensors[access.args[0]], access.args[1:])))
-            return stride if stride in SPLITS else 1
+            return stride if stride in self.splits else 1
 
         def size(access: Value) -> int:
             return self.tensors[access.args[0]].itemsize * spacing(access)
@@ -73,8 +75,11 @@ class Memory:
             count, rows = math.prod(var.extent for var in inner), let(f"{slot} * {tiling.rows} + {self._column()}")
             if not same(count % tiling.rows, 0):
                 self.row_mask = let(f"{rows} < {self.source.varying(count)}")
-            found |= self._unravel(rows, inner)
+            found |= self._inner_rows(rows, inner)
         return found
+
+    def _inner_rows(self, flat: str, variables: Sequence[Var]) -> dict[Var, str]:
+        return self._unravel(flat, variables)
 
     def _unravel(self, flat: str, variables: Sequence[Var]) -> dict[Var, str]:
         found = {}
@@ -202,25 +207,28 @@ class Memory:
             masks.append(self.row_mask)
         for var in sorted(part.free, key=lambda var: var.name):
             if var.name == LANE and not self._fills(var, self.tiling.lanes):
-                masks.append(f"({self._lanes(spacing)} < {self.source.fixed(var.extent * spacing)})")
+                masks.append(self._lane_mask(var, spacing))
             elif var == self.head and self.nest.across_heads and not self._fills(var, self.tiling.rows):
                 masks.append(f"({self._term(var)} < {var.extent})")
         return " & ".join(masks)
+
+    def _lane_mask(self, lane: Var, spacing: int) -> str:
+        return f"({self._lanes(spacing)} < {self.source.fixed(lane.extent * spacing)})"
 
     def _fills(self, var: Var, block: int) -> bool:
         start = self.start[var.name]
         return surely(start + block <= var.extent) if isinstance(start, int) else same(var.extent % block, 0)
 
+    def _pointers(self, tensor: Any, at: Index, spacing: int) -> str:
+        lanes = lanes_of(at)
+        if size_key(lane_stride(at)) != spacing or lanes_of(at.without(*lanes)):
+            return f"{tensor} + ({self.index(at)})"
+        run, whole = self._lanes(spacing, in_vectors=True), f"tl.zeros(({self.tiling.rows}, 1), tl.int32)"
+        return f"{tensor} + ({self.index(at.without(*lanes))}) + {whole} + {run}"
+
     def _access(self, tensor: Any, at: Index, place: Value, spacing: int = 1) -> tuple[str, str]:
         """Return the pointers and their mask. With `spacing`, they cover the elements between the lanes too."""
-        lanes, stride = lanes_of(at), lane_stride(at)
-        if size_key(stride) == spacing and not lanes_of(at.without(*lanes)):
-            run = self._lanes(spacing, in_vectors=True)
-            whole = f"tl.zeros(({self.tiling.rows}, 1), tl.int32)"
-            pointers = f"{tensor} + ({self.index(at.without(*lanes))}) + {whole} + {run}"
-        else:
-            pointers = f"{tensor} + ({self.index(at)})"
-        mask = self.mask(place, spacing)
+        pointers, mask = self._pointers(tensor, at, spacing), self.mask(place, spacing)
         if mask and place.free - at.free:  # a variable along which the tensor is broadcast
             pointers += f" + ({mask}).to(tl.int32) * 0"
         return pointers, mask
@@ -235,7 +243,7 @@ class Memory:
             return self.once("load", load, lambda: self._let(f"scalar({name}, {dtype})[None, None]"))
         at = address(tensor, load.args[1:])
         spacing = size_key(lane_stride(at))
-        if spacing in SPLITS and isinstance(at.constant, int) and not lanes_of(at.without(*lanes_of(at))):
+        if spacing in self.splits and isinstance(at.constant, int) and not lanes_of(at.without(*lanes_of(at))):
             phase = at.constant % spacing
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             if (bounds := at.bounds()) and surely(bounds[1] - phase + spacing - 1 <= last):
@@ -261,17 +269,19 @@ class Memory:
         places = {(store.tensor, address(self.tensors[store.tensor], store.index)): store for store in self.nest.stores}
         while places:
             tensor, at = next(iter(places))
-            paired = size_key(lane_stride(at)) == 2 and not lanes_of(at.without(*lanes_of(at)))
+            paired = bool(self.splits) and size_key(lane_stride(at)) == 2 and not lanes_of(at.without(*lanes_of(at)))
             shifts = next((pair for pair in ((0, 1), (-1, 0)) if paired and (tensor, at + sum(pair)) in places), (0,))
             yield [places.pop((tensor, at + shift)) for shift in shifts]
+
+    def pointers_of(self, store: Store, spacing: int = 1) -> tuple[str, str]:
+        return self._access(store.tensor, address(self.tensors[store.tensor], store.index), store.place, spacing)
 
     def store(self, group: list[Store], values: list[str]) -> str:
         """Return the line that stores one chunk of values, which are in the tensor's dtype."""
         first, rows, lanes = group[0], self.tiling.rows, self.tiling.lanes if lanes_of(group[0].place) else 1
         values = [f"tl.broadcast_to({value}, ({rows}, {lanes}))" for value in values]
         value = f"tl.reshape(tl.join({', '.join(values)}), ({rows}, {2 * lanes}))" if len(group) > 1 else values[0]
-        at = address(self.tensors[first.tensor], first.index)
-        pointers, mask = self._access(first.tensor, at, first.place, len(group))
+        pointers, mask = self.pointers_of(first, len(group))
         masks = " & ".join(dict.fromkeys(filter(None, [*mask.split(" & "), self.row_mask])))
         return f"tl.store(tl.broadcast_to({pointers}, ({rows}, {lanes * len(group)})), {value}, {masks or None})"
 

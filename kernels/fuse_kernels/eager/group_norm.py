@@ -1,5 +1,6 @@
-"""Functions for eager code that call the kernels directly."""
+"""Eager code calls the GroupNorm kernels through this function."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -7,8 +8,12 @@ from torch import Tensor, nn
 
 from fuse_kernels import hardware
 from fuse_kernels._torch.state import is_intercepted
+from fuse_kernels.ir import images
+from fuse_kernels.ir.nodes import CORE, Value
+from fuse_kernels.ir.text import text_of
 from fuse_kernels.op import FLOATS
-from fuse_kernels.ops.image.group_norm import GroupNorm
+from fuse_kernels.ops.group_norm.op import GroupNorm
+from fuse_kernels.ops.rowwise import MOST_ROWS
 
 
 def apply_group_norm_silu(x: Tensor, norm: nn.Module, activation: Callable[[Tensor], Tensor]) -> Tensor:
@@ -20,9 +25,16 @@ def apply_group_norm_silu(x: Tensor, norm: nn.Module, activation: Callable[[Tens
         return activation(norm(x))
     if torch.compiler.is_compiling():  # a compiler does better with the plain form, where it sees the neighbours
         return activation(norm(x)).contiguous()
-    per_channel = (-1,) + (1,) * (x.ndim - 2)
-    operands = [norm.weight.view(per_channel), norm.bias.view(per_channel)]
-    return GroupNorm(x, operands, after="silu(x * a + b)", groups=norm.num_groups, eps=norm.eps)()[0]
+    inputs = [x, norm.weight, norm.bias]
+    return GroupNorm("group_norm", inputs, _program(x.shape, x.dtype), [], groups=norm.num_groups, eps=norm.eps)()[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _program(shape: torch.Size, dtype: torch.dtype) -> str:
+    x = images.load("x0", shape, shape)
+    weight, bias = (Value("load", name, x.args[2]) for name in ("x1", "x2"))
+    result = Value("silu", Value("fma", Value(CORE, x), weight, bias))
+    return text_of(images.program(shape, images.Output(result, dtype, range(len(shape)))))[0]
 
 
 def _fusable(x: Tensor, norm: nn.GroupNorm, activation: object) -> bool:
@@ -34,6 +46,7 @@ def _fusable(x: Tensor, norm: nn.GroupNorm, activation: object) -> bool:
         and not activation.inplace
         and not (is_intercepted(norm) or is_intercepted(activation))
         and 2 <= x.ndim <= 5
+        and x.numel() <= MOST_ROWS * x.shape[1]
         and x.dtype in FLOATS
         and all(
             p is not None and (p.dtype, p.device, p.shape) == (x.dtype, x.device, x.shape[1:2])

@@ -21,9 +21,7 @@ CONVERSIONS = {"e4m3": FP8, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32
 # The MOMENTS run over a lane variable alone, in the order of ATen's LayerNorm where they can; the ORDERS always do.
 MOMENTS = ("mean", "var")
 REDUCTIONS = {"sum": "add", "amax": "max"} | dict.fromkeys([*MOMENTS, *ORDERS], "")
-# Slower forms of these functions, which have the bits of ATen's CUDA kernels.
-EXACT_FUNCTIONS = {f"aten_{name}": name for name in ("div", "reciprocal", "sqrt", "rsqrt", "exp", "tanh")}
-COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}  # which give 0 or 1
+CORE = "core"  # of (value): what the hand-written kernel of the op makes of it, as a GroupNorm does
 DIVISIONS = ("quotient", "remainder")  # of (index, size), as `//` and `%`
 BOUNDED = ("wrap", "within")  # of (index, size): an index from data. `wrap` is PyTorch's; `within` skips bad ones.
 
@@ -97,8 +95,8 @@ class Index(_Keyed):
 
 
 class Value(_Keyed):
-    """A `number`, a `size`, a `load` of (tensor, index, ...), a conversion, a reduction, a `where`, an `fma`, a
-    function, or a `byte` of (conversion, index), which is one byte of that float's bits."""
+    """A `number`, a `size`, a `load` of (tensor, index, ...), a conversion, a reduction, a primitive, the
+    `core`, or a `byte` of (conversion, index), which is one byte of that float's bits."""
 
     def __init__(self, op: str, *args: Any) -> None:
         self.op, self.args, self.key = op, args, (op, repr(args) if op == "number" else args)
@@ -170,6 +168,15 @@ def substitute(part: Any, known: Mapping[Var, Index]) -> Any:
     return visit(part, frozenset(known))
 
 
+def replaced(value: Value, known: Mapping[Value, Value]) -> Value:
+    """Return the value with others in place of some that it is computed from. Indices stay as they are."""
+    done = dict(known)
+    for each in walk([value], lambda part: part not in known):
+        if each not in done:
+            done[each] = Value(each.op, *(done[arg] if isinstance(arg, Value) else arg for arg in each.args))
+    return done[value]
+
+
 @dataclass(frozen=True)
 class Store:
     tensor: Hashable
@@ -210,6 +217,15 @@ class LoopNest:
     @property
     def reductions(self) -> list[Value]:
         return [value for value in self.values if value.op in REDUCTIONS]
+
+    @property
+    def cores(self) -> list[Value]:
+        return [value for value in self.values if value.op == CORE]
+
+    @property
+    def tensors(self) -> list[Any]:
+        """Return those that it reads, and then those that it writes."""
+        return list(dict.fromkeys([*(load.args[0] for load in self.loads), *(store.tensor for store in self.stores)]))
 
     @property
     def across_heads(self) -> bool:

@@ -9,24 +9,9 @@ from torch import Tensor
 
 from fuse_kernels.codegen.aten_exact.orders import MEAN, MEAN_SQUARE, VARIANCE
 
-from .nodes import (
-    BOUNDED,
-    COMPARISONS,
-    CONVERSIONS,
-    DIVISIONS,
-    EXACT_FUNCTIONS,
-    LANE,
-    REDUCTIONS,
-    Index,
-    LoopNest,
-    Part,
-    Value,
-    Var,
-    walk,
-)
-from .primitives import FUNCTIONS
+from .nodes import BOUNDED, CONVERSIONS, CORE, DIVISIONS, LANE, REDUCTIONS, Index, LoopNest, Part, Value, Var, walk
+from .primitives import PRIMITIVES
 
-CALLS = FUNCTIONS | {exact: getattr(torch, name) for exact, name in EXACT_FUNCTIONS.items()}
 STATISTICS: dict[str, Callable[..., Tensor]] = {  # any other reduction is a sum
     "amax": torch.amax,
     **dict.fromkeys(("mean", MEAN), torch.mean),
@@ -35,7 +20,7 @@ STATISTICS: dict[str, Callable[..., Tensor]] = {  # any other reduction is a sum
 }
 
 
-def run(nest: LoopNest, tensors: Mapping[Any, Tensor]) -> None:
+def run(nest: LoopNest, tensors: Mapping[Any, Tensor], core: Callable[[Tensor], Tensor]) -> None:
     """Each value is a tensor with an axis for each row variable and a last one for the lanes."""
     device, rank = tensors[nest.stores[0].tensor].device, len(nest.rows) + 1
 
@@ -70,12 +55,7 @@ def run(nest: LoopNest, tensors: Mapping[Any, Tensor]) -> None:
     def function(value: Value) -> Tensor:
         wide = any(arg.op != "number" and of(arg).dtype == torch.float64 for arg in value.args)
         dtype = torch.float64 if wide else torch.float32
-        args = [typed(arg, dtype) for arg in value.args]
-        if value.op in COMPARISONS:
-            return getattr(torch, value.op)(*args).to(dtype)
-        if value.op == "fma":
-            return (args[0].double() * args[1] + args[2]).to(dtype)
-        return args[1].where(args[0] != 0, args[2]) if value.op == "where" else CALLS[value.op](*args)
+        return PRIMITIVES[value.op].reference(*(typed(arg, dtype) for arg in value.args))
 
     @functools.cache
     def of(part: Part) -> Tensor:
@@ -101,6 +81,8 @@ def run(nest: LoopNest, tensors: Mapping[Any, Tensor]) -> None:
         if part.op in REDUCTIONS:
             terms = torch.broadcast_tensors(*map(of, part.args))[0]
             return STATISTICS.get(part.op, torch.sum)(terms, list(map(axis, part.args[1:])), keepdim=True)
+        if part.op == CORE:
+            return core(of(part.args[0]))
         if part.op == "byte":
             whole, place = torch.broadcast_tensors(of(part.args[0]), of(part.args[1]))
             floats = whole.new_empty(*whole.shape, 1, dtype=CONVERSIONS[part.args[0].op]).copy_(whole[..., None])

@@ -6,8 +6,8 @@
         y0[i0, h, j128] = bf16(t0 * rsqrt(sum(t0 * t0, j128) / 128.0 + 1e-06))
 
 `x0`, ... are the op's inputs, `y0`, ... its outputs and `n0`, ... its sizes. `j128` is the lane variable of that
-extent, and `jn0` one whose extent is `n0`. Arithmetic is that of `formula`, in fp32 unless an operand is fp64.
-A loop nest over `invariant_rows` gives each row the same bits, however many there are.
+extent, and `jn0` one whose extent is `n0`. The functions are those of `primitives`, in fp32 unless an operand is
+fp64. A loop nest over `invariant_rows` gives each row the same bits, however many there are.
 """
 
 import ast
@@ -21,10 +21,9 @@ from fuse_kernels.sizes import Size, plain, size_key
 
 from .nodes import (
     BOUNDED,
-    COMPARISONS,
     CONVERSIONS,
+    CORE,
     DIVISIONS,
-    EXACT_FUNCTIONS,
     LANE,
     REDUCTIONS,
     Index,
@@ -38,17 +37,15 @@ from .nodes import (
     lanes_of,
     number,
 )
-from .primitives import BINARY, FUNCTIONS, INFIX, TAKE_TWO
+from .primitives import BINARY, INFIX, PRIMITIVES
 
 LINE_BREAK = "|"  # in a graph, since Inductor copies the arguments of nodes into one-line comments
-LOOPS = ("rows", "invariant_rows")  # by `Job.invariant`
-CALLABLE = {*FUNCTIONS, *CONVERSIONS, *EXACT_FUNCTIONS}
+LOOPS = ("rows", "invariant_rows")  # by `LoopNest.invariant`
+ARITIES = {name: primitive.arity for name, primitive in PRIMITIVES.items()} | dict.fromkeys([*CONVERSIONS, CORE], 1)
 DTYPE_NAMES = {dtype: name for name, dtype in CONVERSIONS.items()}
 
 
-class Writer:
-    """`names` says what to call each tensor. The symbolic sizes that a text needs gather in `sizes`."""
-
+class _Writer:
     def __init__(self, names: Mapping[Hashable, str]) -> None:
         self.names = names
         self.sizes: dict[Hashable, Size] = {}
@@ -56,17 +53,17 @@ class Writer:
 
     def program(self, program: Program) -> str:
         lines = [
-            f"{self.names[tensor]} = empty({DTYPE_NAMES[result.dtype]}, "
+            f"{self.names.get(tensor, tensor)} = empty({DTYPE_NAMES[result.dtype]}, "
             f"[{', '.join(map(self._size, result.shape))}], {list(result.order)})"
             for tensor, result in program.results.items()
         ]
         for nest in program.nests:
             extents = ", ".join(self._size(var.extent) for var in nest.rows)
             lines.append(f"for {', '.join(var.name for var in nest.rows)} in {LOOPS[nest.invariant]}({extents}):")
-            lines += [f"    {line}" for line in self._job(nest)]
+            lines += [f"    {line}" for line in self._statements(nest)]
         return "\n".join(lines)
 
-    def _job(self, nest: LoopNest) -> list[str]:
+    def _statements(self, nest: LoopNest) -> list[str]:
         uses = Counter(child for value in nest.values for child in children(value))
         uses.update(store.value for store in nest.stores)
         lines: list[str] = []
@@ -91,7 +88,7 @@ class Writer:
         return " + ".join(parts + [self._size(index.constant)] * (size_key(index.constant) != 0 or not parts))
 
     def _load(self, load: Value) -> str:
-        return f"{self.names[load.args[0]]}[{', '.join(map(self._index, load.args[1:])) or '()'}]"
+        return f"{self.names.get(load.args[0], load.args[0])}[{', '.join(map(self._index, load.args[1:])) or '()'}]"
 
     def _value(self, value: Any, binding: int = 0) -> str:
         if isinstance(value, Var):
@@ -109,6 +106,12 @@ class Writer:
         sign, own = INFIX[value.op]
         joined = f"{self._value(value.args[0], own)} {sign} {self._value(value.args[1], own + 1)}"
         return f"({joined})" if own < binding else joined
+
+
+def text_of(program: Program, names: Mapping[Hashable, str] | None = None) -> tuple[str, list[Size]]:
+    """Return the text and its symbolic sizes. Tensors that are no names already are called by their `names`."""
+    writer = _Writer(names or {})
+    return writer.program(program), list(writer.sizes.values())
 
 
 def parse(text: str, sizes: Sequence[Size]) -> Program:
@@ -213,10 +216,6 @@ class _Reader:
             case ast.Call(func=ast.Name(id="byte"), args=[inner, place], keywords=[]):
                 if (converted := self.value(inner)).op in CONVERSIONS:
                     return Value("byte", converted, self.index(place))
-            case ast.Call(func=ast.Name(id="where" | "fma" as name), args=[_, _, _] as args, keywords=[]):
-                return Value(name, *map(self.value, args))
-            case ast.Call(func=ast.Name(id=name), args=[_, _] as args, keywords=[]) if name in COMPARISONS:
-                return Value(name, *map(self.value, args))
             case ast.BinOp(left=left, op=op, right=right) if type(op) in BINARY:
                 return Value(BINARY[type(op)], self.value(left), self.value(right))
             case ast.Call(func=ast.Name(id=name), args=[body, *over], keywords=[]) if name in REDUCTIONS and over:
@@ -226,7 +225,6 @@ class _Reader:
                 in_vectors = name not in ORDERS or ORDERS[name].covers(lane.extent)
                 if lane.name == LANE and heads in allowed and in_vectors and not lanes_of(reduction):
                     return reduction
-            case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in CALLABLE:
-                if len(args) == 1 + (EXACT_FUNCTIONS.get(name, name) in TAKE_TWO):
-                    return Value(name, *map(self.value, args))
+            case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if ARITIES.get(name) == len(args):
+                return Value(name, *map(self.value, args))
         raise _refusal(node)

@@ -28,6 +28,8 @@ MOST_ROWS = 2**31 - 2**16  # of one loop nest; a tile of the last ones still has
 class Rows(Op):
     """Runs `program` (see `text`), and returns the tensors that it declares. `name` is the kernel's in a profile."""
 
+    has_core: ClassVar[bool] = False
+
     name: str
     inputs: list[Tensor]
     program: str
@@ -69,6 +71,8 @@ class Rows(Op):
             return "a program needs an input, and a store in each loop nest"
         if any(sorted(result.order) != list(range(len(result.shape))) for result in self.parsed.results.values()):
             return "the order of a result must name each of its dimensions once"
+        if not self.has_core and any(nest.cores for nest in self.parsed.nests):
+            return "only a template has a core"
         tensors = self.tensors(self.written())
         for name, tensor in tensors.items():
             if name[0] == "y" and may_overlap(tensor):
@@ -77,10 +81,14 @@ class Rows(Op):
                 return f"the kernels take e4m3, fp16, bf16, fp32 and fp64, not {tensor.dtype}"
         return next(filter(None, (_fault(nest, tensors) for nest in self.parsed.nests)), None)
 
+    def core(self, x: Tensor) -> Tensor:
+        """Return the reference of a template's core. `x` has an axis for each row variable, and the lanes last."""
+        raise NotImplementedError
+
     def reference(self) -> list[Tensor]:
         written = self.written()
         for nest in self.parsed.nests:
-            reference.run(nest, self.tensors(written))
+            reference.run(nest, self.tensors(written), self.core)
         return written
 
     def run_reference(self) -> list[Tensor]:

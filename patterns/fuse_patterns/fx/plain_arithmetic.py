@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fuse_kernels.ir.nodes import COMPARISONS
+from fuse_kernels.ir.primitives import COMPARISONS
 
 from .nodes import arguments, aten, fake, is_number, is_tensor, is_view, prims
 

@@ -7,8 +7,7 @@ from typing import Any, TypeAlias
 
 from torch.fx import Node
 
-from fuse_kernels.ir.primitives import INFIX, ROUNDINGS
-from fuse_kernels.ops.image.formula import OPERAND_NAMES
+from fuse_kernels.ir.primitives import INFIX, ROUNDINGS, UNARY
 from fuse_kernels.sizes import Size
 
 from .nodes import arguments, aten, fake, is_cast, is_noop, is_number, is_tensor, is_widening, source
@@ -30,7 +29,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Call:
-    function: str  # of fuse_kernels.formula
+    function: str  # a primitive or a rounding
     args: tuple["Expression", ...]
 
 
@@ -72,10 +71,7 @@ SPELLINGS: dict[Any, Callable[..., Call | None]] = {
     aten.relu.default: lambda input: call("max", input, 0),
     aten.minimum.default: lambda input, other: call("min", input, other),
     aten.maximum.default: lambda input, other: call("max", input, other),
-    **{
-        getattr(aten, name).default: lambda input, name=name: call(name, input)
-        for name in ("neg", "abs", "exp", "exp2", "log2", "ceil", "tanh", "sqrt", "rsqrt", "sigmoid", "silu")
-    },
+    **{getattr(aten, name).default: lambda input, name=name: call(name, input) for name in UNARY},
 }
 SPELLINGS |= {getattr(aten, name).Scalar: SPELLINGS[getattr(aten, name).Tensor] for name in INFIX}
 
@@ -87,7 +83,7 @@ def rounded(expression: Expression, like: Node) -> Expression:
 
 
 def arithmetic(node: Node) -> Expression | None:
-    """Return what one node computes from its argument nodes, or None if that is nothing that a formula can say."""
+    """Return what one node computes from its argument nodes, or None if no primitives can say that."""
     if not (is_tensor(node) and fake(node).is_floating_point() and fake(node).itemsize > 1):
         return None
     if is_noop(node) or is_widening(node):
@@ -164,23 +160,3 @@ def lift(node: Node, known: Mapping[Node, Expression], inner: set[Node], depth: 
 def operand(node: Node, full: Sequence[Size], views: Views) -> Operand:
     """Return `node`, which broadcasts to `full`, as the op sees it when `views` lead from `full` to the op's axes."""
     return Operand(node, carry(fake(node).shape, full, views))
-
-
-def render(statements: Sequence[Expression], operands: list[Operand]) -> str:
-    """Return the text of a formula. Operands that are not yet in `operands` are appended to it."""
-
-    def text(expression: Expression, binding: int = 0) -> str:
-        if isinstance(expression, Operand):
-            if expression not in operands:
-                operands.append(expression)
-            return OPERAND_NAMES[min(operands.index(expression), len(OPERAND_NAMES) - 1)]  # the op refuses so many
-        if not isinstance(expression, Call):
-            assert not isinstance(expression, Node), expression
-            return str(expression)
-        if expression.function not in INFIX:
-            return f"{expression.function}({', '.join(map(text, expression.args))})"
-        (sign, own), (left, right) = INFIX[expression.function], expression.args
-        joined = f"{text(left, own)} {sign} {text(right, own + 1)}"
-        return f"({joined})" if own < binding else joined
-
-    return "; ".join(text(statement) for statement in statements if statement != X)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
+from fuse_kernels.ir.images import FRAMES
 from fuse_kernels.sizes import hint, plain, same, surely
 from fuse_patterns.fx.nodes import (
     PAD_MODES,
@@ -19,7 +20,6 @@ from fuse_patterns.fx.nodes import (
     without_noops,
 )
 
-FRAMES = 2  # the axis
 INT64_MAX = 2**63 - 1
 
 
@@ -27,7 +27,7 @@ INT64_MAX = 2**63 - 1
 class Placement:
     end: Node
     nodes: frozenset[Node]
-    pad: tuple[int, ...]  # as fuse_kernels.padding takes it
+    pad: tuple[int, ...]  # as `ir.images.program` takes it
     modes: str
     history: Node | None = None
     history_frames: int = 0  # how many of its last frames count, or 0 for all

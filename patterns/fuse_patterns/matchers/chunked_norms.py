@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from torch.fx import Node
 
+from fuse_kernels.ir.images import FRAMES
 from fuse_patterns.fx.nodes import arguments, aten, fake, is_noop, readers, same_values, source, without_noops
-from fuse_patterns.image.padding import FRAMES
 
 from .norms import Norm, operator_norm
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fuse_kernels.ir.nodes import COMPARISONS, CONVERSIONS, FP8
+from fuse_kernels.ir.nodes import CONVERSIONS, FP8
+from fuse_kernels.ir.primitives import COMPARISONS
 from fuse_kernels.sizes import same
 from fuse_patterns.fx.nodes import (
     arguments,

@@ -8,7 +8,8 @@ from torch.fx import Node
 
 from fuse_kernels import hardware
 from fuse_kernels.codegen.aten_exact import orders
-from fuse_kernels.ir.nodes import EXACT_FUNCTIONS, Index, Value, number
+from fuse_kernels.ir.nodes import Index, Value, number
+from fuse_kernels.ir.primitives import EXACT_FUNCTIONS
 from fuse_kernels.sizes import Size, dimension_order, is_dense, plain, same, starts_at_a_vector, surely
 from fuse_patterns.fx.nodes import arguments, aten, fake, is_noop, is_number, is_tensor, source
 from fuse_patterns.fx.plain_arithmetic import MOVING, is_plain, is_power_of_two, single

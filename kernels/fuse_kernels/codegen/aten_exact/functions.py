@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from fuse_kernels.codegen.arithmetic import INTERPRETED
-from fuse_kernels.codegen.device_functions import product
+from fuse_kernels.codegen.device_functions import INTERPRETED, product
 
 from .welford import quarters, updated
 
@@ -119,9 +118,3 @@ def as_column(x: tl.tensor, BITS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.co
             if x.numel < ROWS * LANES:
                 x = tl.join(x, x)
         return tl.reduce(tl.reshape(x, (ROWS, LANES)), 1, either, keep_dims=True)
-
-
-EXACT_STEPS = (
-    *(aten_div, aten_reciprocal, aten_sqrt, aten_rsqrt, aten_exp, aten_tanh),
-    *(vector_sums, with_squares, with_moments, joined_moments, one_side, as_column),
-)

@@ -7,8 +7,7 @@ first, until one is left. Two parts are always equally long, so a variance stand
 import triton
 import triton.language as tl
 
-from fuse_kernels.codegen.arithmetic import INTERPRETED
-from fuse_kernels.codegen.device_functions import product
+from fuse_kernels.codegen.device_functions import INTERPRETED, product
 
 
 @triton.jit

@@ -8,8 +8,7 @@ in several columns. `cut` is the tuple (channels, channels a group, channels a c
 import triton
 import triton.language as tl
 
-from .ends import gather, keep
-from .tiles import tile_at
+from fuse_kernels.codegen.template import tile_at
 
 
 @triton.jit
@@ -23,7 +22,7 @@ def combine(count: tl.tensor, mean: tl.tensor, spread: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def locate(program: tl.tensor, cut: tl.tuple, parts: tl.tensor) -> tl.tuple:
-    """A program's sample, its first and end channel, and its part."""
+    """Return a program's sample, its first and end channel, and its part."""
     channels, _, step, _ = cut
     columns = (channels + step - 1) // step
     first, rest = program % columns * step, program // columns
@@ -32,7 +31,7 @@ def locate(program: tl.tensor, cut: tl.tuple, parts: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def groups_of(at: tl.tuple, cut: tl.tuple, SLOTS: tl.constexpr, BC: tl.constexpr) -> tl.tuple:
-    """[SLOTS, 1]: the groups from a column's first on, and which of them it holds. [SLOTS, BC]: their channels."""
+    """Return the groups from a column's first on, which of them it holds, and a [SLOTS, BC] mask of their channels."""
     _, first, end, _ = at
     group, channel = first // cut[1] + tl.arange(0, SLOTS)[:, None], first + tl.arange(0, BC)[None, :]
     start = group * cut[1]
@@ -41,18 +40,18 @@ def groups_of(at: tl.tuple, cut: tl.tuple, SLOTS: tl.constexpr, BC: tl.constexpr
 
 @triton.jit
 def accumulate(
-    source: tl.tuple,
+    args: tl.tuple,
     at: tl.tuple,
     member: tl.tensor,
     positions: tl.tensor,
     parts: tl.tensor,
-    BEFORE: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+    KEEP: tl.constexpr,
     BC: tl.constexpr,
     BP: tl.constexpr,
     DEPTH: tl.constexpr,
-    WIDE: tl.constexpr,
 ) -> tl.tuple:
-    """The moments of a column's piece of each group, over one part.
+    """Return the moments of a column's piece of each group, over one part.
 
     DEPTH tiles are loaded at once, which keeps memory busy while the running moments take the registers of one.
     It runs backwards: the end of the tensor is what its producer left in L2, and the start is what we leave there.
@@ -63,18 +62,18 @@ def accumulate(
     for batch in range(part, batches, parts):
         tiles, values = (), ()
         for i in tl.static_range(DEPTH):
-            tiles += (tile_at(sample, first, end, (batches - 1 - batch) * DEPTH + i, positions, BC, BP, WIDE),)
-            values += (gather(source, tiles[i], BEFORE),)
+            tiles += (tile_at(sample, first, end, (batches - 1 - batch) * DEPTH + i, positions, BC, BP),)
+            values += (PROLOGUE(args, tiles[i]),)
         for i in tl.static_range(DEPTH):
-            distance = keep(source, tiles[i], values[i]) - mean
+            distance = KEEP(args, tiles[i], values[i]) - mean
             seen += 1.0
             mean += distance * (1.0 / seen)
             spread += distance * (values[i] - mean)
     count = tl.zeros((1, BP), tl.float32) + seen
     if positions % (BP * DEPTH) != 0:  # the ragged end
         for block in range(batches * DEPTH + parts - 1 - part, (positions + BP - 1) // BP, parts):
-            tile = tile_at(sample, first, end, block, positions, BC, BP, WIDE)
-            distance = keep(source, tile, gather(source, tile, BEFORE)) - mean
+            tile = tile_at(sample, first, end, block, positions, BC, BP)
+            distance = KEEP(args, tile, PROLOGUE(args, tile)) - mean
             present = tile[4].to(tl.float32)
             count += present
             share = present / tl.maximum(count, 1.0)
@@ -115,7 +114,7 @@ def load_partials(
     parts: tl.tensor,
     index: tl.tensor,
 ) -> tl.tuple:
-    """The moments of each group, pooled from those of its records that the row `index` numbers."""
+    """Return the moments of each group, pooled from those of its records that the row `index` numbers."""
     pieces = (group * cut[1] + cut[1] - 1) // cut[2] - group * cut[1] // cut[2] + 1
     pointers, inside = _record(partials, sample, group, cut, parts) + index * 4, held & (index < pieces * parts)
     return combine(

@@ -8,21 +8,40 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fuse_kernels.plan import Plan
-from fuse_kernels.sizes import Size, cdiv, power_of_two, same
-
-from .tiles import channel_block, constant, index_type, own_tile
+from fuse_kernels.codegen.image_tiling import channel_block
+from fuse_kernels.plan import Plan, constant
+from fuse_kernels.sizes import Size, cdiv, hint, power_of_two, same
 
 MODES = {"z": "constant", "e": "replicate", "r": "reflect"}  # zeros, the edge, a reflection
 
 
-def reference(x: Tensor, pad: Sequence[int], modes: str) -> Tensor:
+def unsupported(padded: Sequence[Size], pad: Sequence[int], modes: str) -> str | None:
     """`pad` holds a width before and a width after for each position axis, outermost first, and `modes` a letter."""
+    axes = len(padded) - 2
+    if len(pad) != 2 * axes or len(modes) != axes or min(pad) < 0:
+        return f"pad needs two widths, none negative, and pad_modes one letter for each of {axes} axes"
+    for axis, (size, mode) in enumerate(zip(padded[2:], modes, strict=True)):
+        widths = pad[2 * axis : 2 * axis + 2]
+        if mode not in MODES:
+            return f"a pad mode is one of {', '.join(MODES)}, not {mode!r}"
+        if any(widths) and hint(size) - sum(widths) <= {"z": -1, "e": 0, "r": max(widths)}[mode]:
+            return f"axis {axis + 2} is too short for its padding"
+    return None
+
+
+def reference(out: Tensor, pad: Sequence[int], modes: str) -> None:
+    x = out[
+        (
+            slice(None),
+            slice(None),
+            *(slice(pad[2 * axis], size - pad[2 * axis + 1]) for axis, size in enumerate(out.shape[2:])),
+        )
+    ]
     for axis, mode in enumerate(modes):
         widths = [0] * len(pad)
         widths[2 * axis : 2 * axis + 2] = pad[2 * axis + 1], pad[2 * axis]
         x = F.pad(x, widths[::-1], MODES[mode])
-    return x
+    out.copy_(x)
 
 
 def plan_border(plan: Plan, out: Tensor, pad: Sequence[int], modes: str) -> None:
@@ -42,13 +61,12 @@ def plan_border(plan: Plan, out: Tensor, pad: Sequence[int], modes: str) -> None
         bp = min(power_of_two(border), 1024)
         bc = min(power_of_two(channels), 1024 // bp)
         bp = min(power_of_two(positions), 1024 // bc)
-    blocks = cdiv(positions, bp)
     plan.launch(
         _fill_border,
-        blocks * cdiv(channels, bc),
+        cdiv(positions, bp) * cdiv(channels, bc),
         4,
-        *(out, out.stride(0), out.stride(1), tuple(axes), constant(channels), border, positions, blocks),
-        *(modes, bc, bp, index_type(positions)),
+        *(out, out.stride(0), out.stride(1), tuple(axes), constant(channels), border, positions),
+        *(modes, bc, bp, tl.constexpr(hint(positions) >= 2**31)),
         writes=[out],
     )
 
@@ -84,13 +102,15 @@ def _fill_border(
     channels: tl.tensor,
     border: tl.tensor,
     positions: tl.tensor,
-    blocks: tl.tensor,
     MODES: tl.constexpr,
     BC: tl.constexpr,
     BP: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    _, channel, position, channel_inside, inside = own_tile(channels, positions, blocks, BC, BP, WIDE)
+    columns = (channels + BC - 1) // BC
+    channel = tl.program_id(0) % columns * BC + tl.arange(0, BC)[:, None]
+    position = tl.cast(tl.program_id(0) // columns, tl.int64 if WIDE else tl.int32) * BP + tl.arange(0, BP)[None, :]
+    channel_inside, inside = channel < channels, position < positions
     sample, coordinates = position // border, _border_coordinates(position % border, axes)
     target, source, copied = tl.zeros((1, BP), tl.int64), tl.zeros((1, BP), tl.int64), inside
     for i in tl.static_range(len(axes)):

@@ -3,10 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from fuse_kernels.codegen.image_tiling import Traffic, channel_block
 from fuse_kernels.sizes import Size, cdiv, hint, power_of_two
-
-from .ends import Ends
-from .tiles import channel_block
 
 LOAD = 256  # elements in one 16-byte load of a warp
 RESIDENT = 16384  # elements that a program may hold
@@ -63,17 +61,17 @@ def _resident(groups: int, width: int, positions: int, channels_last: bool, shar
     return Tiling(1, count * width, lanes, rows, 1, 1, warps)
 
 
-def choose_tiling(ends: Ends, groups: int, multiprocessors: int) -> Tiling:
-    samples, channels, positions = hint(ends.x.shape[0]), hint(ends.x.shape[1]), hint(ends.positions)
-    width, rows, channels_last = channels // groups, power_of_two(positions), True in ends.channels_innermost()
-    fixed_width, fixed_positions = isinstance(ends.x.shape[1], int), isinstance(ends.positions, int)
+def choose_tiling(seen: Traffic, groups: int, multiprocessors: int) -> Tiling:
+    samples, channels, positions = hint(seen.samples), hint(seen.channels), hint(seen.positions)
+    width, rows, channels_last = channels // groups, power_of_two(positions), True in seen.channels_innermost
+    fixed_width, fixed_positions = isinstance(seen.channels, int), isinstance(seen.positions, int)
     size = samples * channels * positions
     share = size // multiprocessors
     if fixed_width and fixed_positions and (single := _resident(groups, width, positions, channels_last, share)):
         return single
 
     warps = 2 if channels_last and size <= 2**24 else 4  # fewer warps pool their moments sooner
-    elements = warps * LOAD * (8 if warps == 2 else 4) // min(1 + len(ends.whole_operands()), 2)
+    elements = warps * LOAD * (8 if warps == 2 else 4) // min(seen.reads or 1, 2)
     # With as many channels as threads, per-channel operands would go through shared memory.
     step = channel_block(channels, 16 * warps)
     if not channels_last:

@@ -1,0 +1,102 @@
+"""Row programs over (sample, channel, ...) tensors. The channels are the lanes, and the other axes the rows."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fuse_kernels.sizes import Size, same
+
+from .nodes import LANE, Index, LoopNest, Program, Result, Store, Value, Var, substitute
+
+FRAMES = 2  # This is the axis of a video's frames.
+
+
+def variables(shape: Sequence[Size]) -> list[Var]:
+    """Return a variable for each axis."""
+    return [Var(LANE if dim == 1 else f"i{dim - (dim > 1)}", size) for dim, size in enumerate(shape)]
+
+
+def load(tensor: str, own: Sequence[Size], shape: Sequence[Size]) -> Value:
+    """Return the element of a tensor whose `own` shape broadcasts to `shape`."""
+    trailing = zip(own, variables(shape)[len(shape) - len(own) :], strict=True)
+    return Value("load", tensor, *(Index() if same(size, 1) else Index.of(var) for size, var in trailing))
+
+
+@dataclass(frozen=True)
+class Output:
+    value: Value
+    dtype: torch.dtype
+    order: Sequence[int]  # It lists the dimensions from the outermost in memory to the innermost.
+
+
+@dataclass(frozen=True)
+class History:
+    """The last `frames` of the `length` frames of a tensor go in front of the result."""
+
+    tensor: str
+    length: Size
+    frames: Size
+
+
+def program(
+    shape: Sequence[Size],
+    result: Output,
+    total: Output | None = None,
+    tail: Output | None = None,
+    tail_frames: int = 0,
+    repeats: Sequence[int] = (),
+    history: History | None = None,
+    pad: Sequence[int] = (),
+    chunks: Sequence[int] = (),
+) -> Program:
+    """Return the program that stores the interior of `pad(cat([history, repeated result], FRAMES))`.
+
+    `total` and the last `tail_frames` of `tail`, or all of them, are further results. `repeats` has a factor, and
+    `pad` a width before and a width after, for each axis behind the channels. Each of the `chunks` of frames gets
+    a loop nest of its own.
+    """
+    axes = variables(shape)
+    here = [Index.of(var) for var in axes]
+    factors, widths = [1, 1, *(repeats or [1] * len(shape[2:]))], [0, 0, 0, 0, *(pad or [0, 0] * len(shape[2:]))]
+    inner = [size * factor for size, factor in zip(shape, factors, strict=True)]
+    corner, nests = widths[::2], []
+    if history:
+        cached = variables([*inner[:FRAMES], history.frames, *inner[FRAMES + 1 :]])
+        read = list(map(Index.of, cached))
+        read[FRAMES] += history.length - history.frames
+        written = tuple(Index.of(var) + start for var, start in zip(cached, corner, strict=True))
+        nests.append(_nest(cached, [Store("y0", written, Value("load", history.tensor, *read))]))
+        inner[FRAMES] += history.frames
+        corner[FRAMES] += history.frames
+    padded = tuple(size + before + after for size, before, after in zip(inner, widths[::2], widths[1::2], strict=True))
+    results = {"y0": Result(result.dtype, padded, tuple(result.order))}
+    window = [at * factor + start for at, factor, start in zip(here, factors, corner, strict=True)]
+    stores = [
+        Store("y0", tuple(at + shift for at, shift in zip(window, copy, strict=True)), result.value)
+        for copy in itertools.product(*map(range, factors))
+    ]
+    for output, last in ((total, 0), (tail, tail_frames)):
+        if output:
+            sizes, index = list(shape), list(here)
+            if last and not same(frames := torch.sym_min(shape[FRAMES], last), shape[FRAMES]):
+                later = Value("within", here[FRAMES] - (shape[FRAMES] - frames), Index.of(frames))
+                sizes[FRAMES], index[FRAMES] = frames, Index.of(later)
+            stores.append(Store(f"y{len(results)}", tuple(index), output.value))
+            results[f"y{len(results)}"] = Result(output.dtype, tuple(sizes), tuple(output.order))
+    runs = zip(itertools.accumulate(chunks, initial=0), chunks, strict=False)
+    return Program(results, (*nests, *([_chunk(axes, stores, *run) for run in runs] or [_nest(axes, stores)])))
+
+
+def _nest(axes: Sequence[Var], stores: Sequence[Store]) -> LoopNest:
+    return LoopNest((axes[0], *axes[2:]), tuple(stores))
+
+
+def _chunk(axes: Sequence[Var], stores: Sequence[Store], first: int, count: int) -> LoopNest:
+    frame = Var(axes[FRAMES].name, count)
+    known = {axes[FRAMES]: Index.of(frame) + first}
+    moved = [
+        Store(s.tensor, tuple(substitute(at, known) for at in s.index), substitute(s.value, known)) for s in stores
+    ]
+    return _nest([*axes[:FRAMES], frame, *axes[FRAMES + 1 :]], moved)

@@ -1,1 +1,0 @@
-"""The ops on (sample, channel, ...) tensors, whose kernels are written by hand."""
