@@ -26,4 +26,4 @@ __all__ = [
     "record",
 ]
 
-dynamo.register_backend("fuse_pass", FusedBackend())
+dynamo.register_backend("fuse_pass", fused_backend)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from fuse_pass import FusedBackend
 from tests.support import emulation, offline
 from tests.support.calls import BF16, CALLS, image
+from tests.support.generated import check_generated, code_of
 from tests.support.checking import Trap, check
 
 
@@ -138,3 +139,22 @@ def test_generated_code_gives_eagers_values(pretending, kernel_device, fn, dynam
         assert any(name.startswith("fuse_pass") for name in offline.launches(code))
         backend = emulation.backend_running(code)
     check(Trap(fn, [small_arguments()], compile_kwargs={"dynamic": dynamic}), backend)
+
+
+def small_padded_norm():
+    def fn(x):
+        return F.pad(F.silu(F.normalize(x, dim=1)), (1, 1, 1, 1)).contiguous(memory_format=torch.channels_last_3d)
+
+    return fn, (torch.randn(1, 16, 4, 16, 16).contiguous(memory_format=torch.channels_last_3d),)
+
+
+def small_border_kernels():
+    return sorted(offline.build(code_of(small_padded_norm, force=True)))
+
+
+def test_a_small_border_is_built_without_packed_integers(pretending):
+    assert pretending(small_border_kernels) == ["fuse_pass_channel_norm_0", "fuse_pass_fill_border_1"]
+
+
+def test_a_small_border_is_written_whole(kernels, pretending):
+    check_generated(kernels, pretending, small_padded_norm, force=True)

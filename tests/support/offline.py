@@ -121,6 +121,7 @@ def _fitting(kernel):
     """Triton finds that a kernel asks for too much shared memory only as it loads it on the card."""
     (card,) = (card for card in hardware.CARDS if card.capability == divmod(kernel.metadata.target.arch, 10))
     assert kernel.metadata.shared <= card.shared_memory, f"{kernel.name} needs {kernel.metadata.shared} bytes"
+    assert not re.search(r"\.[su]16x2", kernel.asm["ptx"]), f"ptxas may miscompile the packed integers of {kernel.name}"
     return kernel
 
 

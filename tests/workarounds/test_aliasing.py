@@ -192,3 +192,17 @@ def test_verify_finds_a_fault_that_is_put_back(build, kind, kernels, pretending,
 
 def test_a_store_with_no_hazard_stays_in_the_kernel(pretending):
     assert offline.launches(pretending(code_of, snapshot))[0] == "fuse_pass_qk_norm_rope"
+
+
+def two_copies(copy):
+    def fn(k, cos, sin):
+        turned = half_split(rms(k), cos, sin)
+        return COPIES[copy](turned), COPIES[copy](turned)
+
+    return fn, store_then("roll")[1][:3]
+
+
+@pytest.mark.many
+@pytest.mark.parametrize("copy", ["repeat", "power", "ones", "clone"])
+def test_two_copies_of_one_value_are_two_tensors(copy, kernels, pretending):
+    check_generated(kernels, pretending, two_copies, copy, force=True)

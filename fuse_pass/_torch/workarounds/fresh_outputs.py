@@ -1,7 +1,7 @@
-"""A result of the graph is kept out of the memory of an input that the graph writes to.
+"""A result of the graph is kept out of the memory of another result, and of an input that the graph writes to.
 
 Inductor drops a copy such as `cache.clone()` or `cache ** 1`, and afterwards makes the write in place. It then returns
-the input itself, which the next write changes. Needed up to torch 2.16.
+the input itself, which the next write changes, or one buffer for two results. Needed up to torch 2.16.
 """
 
 import operator
@@ -22,23 +22,27 @@ IN_PLACE_LATER = {
 
 
 def mark(graph: Graph) -> None:
-    """Note the places of the results that are new tensors in eager. This runs before Inductor's passes."""
+    """Note the place and the memory of each result that is new in eager. This runs before Inductor's passes."""
     output = graph.output_node()
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     states = {memory_of(node) for copy in copies for node in (copy, *copy.all_input_nodes)}
-    results = enumerate(tensor_meta.tree_leaves(output.args) if copies else ())
-    output.meta[FRESH] = [
-        place for place, node in results if isinstance(node, Node) and is_tensor(node) and memory_of(node) not in states
-    ]
+    states.update(graph.find_nodes(op="placeholder"))
+    output.meta[FRESH] = {
+        place: memory_of(node).name
+        for place, node in enumerate(tensor_meta.tree_leaves(output.args))
+        if isinstance(node, Node) and is_tensor(node) and memory_of(node) not in states
+    }
 
 
 def keep_apart(graph: Graph) -> None:
-    """Copy each marked result that would lie in a written input. This runs before Inductor makes writes in place."""
+    """Copy each marked result that would lie in other memory. This runs before Inductor makes writes in place."""
     output = graph.output_node()
     written = {source(copy) for copy in graph.find_nodes(op="call_function", target=aten.copy_.default)}
-    for place in output.meta.get(FRESH, ()):
+    owners: dict[Node, str] = {}
+    for place, memory in output.meta.get(FRESH, {}).items():
         results = list(output.args[0])  # type: ignore[arg-type]
-        if _oldest_state(result := results[place]) in written:
+        result = results[place]
+        if _oldest_state(result) in written or owners.setdefault(memory_of(result), memory) != memory:
             with graph.inserting_after(result), fx_graph.faking(fake(result)):
                 results[place] = graph.call_function(aten.clone.default, (result,))
                 results[place].meta["val"] = fake(result).clone()

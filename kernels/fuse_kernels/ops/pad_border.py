@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fuse_kernels.codegen.device_functions import INTERPRETED
 from fuse_kernels.codegen.image_tiling import channel_block
 from fuse_kernels.plan import Plan, constant
 from fuse_kernels.sizes import Size, cdiv, hint, power_of_two, same
@@ -72,6 +73,23 @@ def plan_border(plan: Plan, out: Tensor, pad: Sequence[int], modes: str) -> None
 
 
 @triton.jit
+def _of_any_range(x: tl.tensor) -> tl.tensor:
+    """Return `x`, with its range hidden from the compiler, which would compute small indices as pairs of 16 bits.
+
+    Where ptxas 12.8 repeats such a sum on sm90 to save a register, it loses the constant term.
+    """
+    if INTERPRETED or x.dtype == tl.int64:
+        return x
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def _divmod(x: tl.tensor, size: tl.tensor) -> tl.tuple:
+    return _of_any_range(x // size), _of_any_range(x % size)
+
+
+@triton.jit
 def _border_coordinates(index: tl.tensor, axes: tl.tuple) -> tl.tuple:
     """Each axis is (interior size, width before, both widths, stride, number of its slab's first position)."""
     found = ()
@@ -82,12 +100,13 @@ def _border_coordinates(index: tl.tensor, axes: tl.tuple) -> tl.tuple:
             rest, chosen = index - axes[slab][4], ()
             for i in tl.static_range(len(axes) - 1, -1, -1):
                 if i < slab:
-                    at, rest = rest % axes[i][0], rest // axes[i][0]
+                    rest, at = _divmod(rest, axes[i][0])
                 elif i == slab:
-                    at, rest = rest % axes[i][2] - axes[i][1], rest // axes[i][2]
-                    at = tl.where(at < 0, at, at + axes[i][0])
+                    rest, at = _divmod(rest, axes[i][2])
+                    at = tl.where(at < axes[i][1], at, at + axes[i][0]) - axes[i][1]
                 else:
-                    at, rest = rest % (axes[i][0] + axes[i][2]) - axes[i][1], rest // (axes[i][0] + axes[i][2])
+                    rest, at = _divmod(rest, axes[i][0] + axes[i][2])
+                    at -= axes[i][1]
                 chosen = (tl.where(index >= axes[slab][4], at, found[i]),) + chosen
             found = chosen
     return found  # counted from the interior's corner
@@ -111,7 +130,8 @@ def _fill_border(
     channel = tl.program_id(0) % columns * BC + tl.arange(0, BC)[:, None]
     position = tl.cast(tl.program_id(0) // columns, tl.int64 if WIDE else tl.int32) * BP + tl.arange(0, BP)[None, :]
     channel_inside, inside = channel < channels, position < positions
-    sample, coordinates = position // border, _border_coordinates(position % border, axes)
+    sample, index = _divmod(position, border)
+    coordinates = _border_coordinates(index, axes)
     target, source, copied = tl.zeros((1, BP), tl.int64), tl.zeros((1, BP), tl.int64), inside
     for i in tl.static_range(len(axes)):
         at = coordinates[i].to(tl.int64)
