@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from fuse_kernels.sizes import has_strides
 from fuse_patterns.fx.nodes import (
+    PAD_MODES,
     ancestors,
     aten,
     fake,
@@ -38,13 +39,15 @@ class Kernel:
     preparing: Collection[Node] = ()  # It repeats these steps towards its operands.
     transposed: Collection[Node] = ()  # It reads these inputs from copies in another memory order.
     is_cheap: Callable[[Node], bool] = lambda _: True  # Inductor could compute that end again for less than a barrier.
+    any_order: bool = False  # It writes its ends in whichever memory order a copy of them asks for.
 
     def barriers(self) -> tuple[Cost, Cost]:
         """Return the cost in front of the kernel, and that behind it."""
         computed = [node for node in set(map(memory_of, self.inputs)) if is_generated(node) or has_bias(node)]
         split_off = [node for node in computed if self.nodes.issuperset(self._consumers(node))]
         split_off += [node for node in self.transposed if node not in split_off]
-        feeding = [end for end in self.ends if all(map(is_generated, set(readers(end, _reorders)) - self.nodes))]
+        following = readers if self.any_order else lambda end: readers(end, _reorders)
+        feeding = [end for end in self.ends if all(map(is_generated, set(following(end)) - self.nodes))]
         read_again = [end for end in self.ends if end not in feeding and self._is_read_at_once(end)]
         if len(feeding) < len(self.results):  # A kernel runs anyway, and a later one would compute these again.
             feeding = [end for end in feeding if self.is_cheap(end) or not self._is_read_later(end)]
@@ -69,13 +72,17 @@ class Kernel:
 
     def _is_read_at_once(self, end: Node) -> bool:
         """Return whether Inductor would go on from these values in the kernel that stores them, as to a norm."""
-        following = (node for node in set(readers(end)) - self.nodes if is_generated(node) and not is_move(node))
-        return any(node.target is not aten.copy_.default and not self._wait_for_a_library([node]) for node in following)
+        following = (node for node in set(readers(end)) - self.nodes if is_generated(node) and not _only_copies(node))
+        return any(not self._wait_for_a_library([node]) for node in following)
 
     def _wait_for_a_library(self, nodes: Iterable[Node]) -> bool:
         first = min(self.results)
         awaited = ancestors(nodes, lambda given: given > first and is_tensor(given))
         return not all(is_generated(given) or is_view(given) or given in self.nodes for given in awaited)
+
+
+def _only_copies(node: Node) -> bool:
+    return is_move(node) or node.target in PAD_MODES or node.target is aten.copy_.default
 
 
 def _reorders(noop: Node) -> bool:

@@ -9,9 +9,10 @@ from fuse_kernels.ops.images import Images
 from fuse_kernels.sizes import hint, spans
 from fuse_pass.passes.channels_last import Layout
 from fuse_pass.rewrite.builder import after_views
-from fuse_patterns.fx.nodes import depends_on_data, escapes, fake, is_fusible, is_tensor, readers
+from fuse_patterns.fx.nodes import depends_on_data, escapes, fake, has_bias, is_tensor
 from fuse_patterns.image.site import ImageSite
 
+from .barriers import Kernel
 from .image_speed import slownesses
 from .model import BARRIER, Cost, Estimate, element_bytes, too_slow
 
@@ -32,14 +33,20 @@ def impossible(site: ImageSite) -> str | None:
 
 def estimate(site: ImageSite, op: Images, layout: Layout) -> Estimate:
     """`op` holds fake tensors."""
-    before, after = _barriers(site, op)
-    one_pass = hint(op.inputs[0].numel()) * element_bytes(op.inputs[0].itemsize)
-    whole = [operand for operand in site.operands if spans(operand.shape, op.inputs[0].shape)]
+    x = op.inputs[0]
+    one_pass = hint(x.numel()) * element_bytes(x.itemsize)
+    whole = [operand for operand in site.operands if spans(operand.shape, x.shape)]
+    # The savings were measured with a bias added by a kernel of its own wherever the op does not take it in.
+    inputs = [operand.node for operand in whole if not has_bias(operand.node)]
+    sizes = hint(x.numel()), element_bytes(x.itemsize)
+    before, after = Kernel(site.nodes, inputs, [site.end], [site.end], *sizes, any_order=True).barriers()
+    if _is_copied_out(site):
+        after = Cost(BARRIER * one_pass, launches=1)
     return Estimate(
         2 * one_pass,
         Cost(_saving(site, op) * one_pass),
-        Cost(BARRIER * before * one_pass),
-        Cost(BARRIER * after * one_pass, launches=after),
+        Cost(before.bytes),  # Inductor too takes more than one launch for such a norm.
+        after,
         _drawback(site, op) or (too_slow(slownesses(op, whole, layout), 2 * one_pass) if one_pass else None),
         op.no_kernel(op.inputs[0].device),
     )
@@ -65,14 +72,10 @@ def _channels_first(op: Images) -> bool:
     return op.preferred_order()[-1] != 1
 
 
-def _barriers(site: ImageSite, op: Images) -> tuple[int, int]:
-    """Return how many tensors would go through memory, before the op and after it, only because the op is there."""
-    nodes = site.nodes
-    whole = {operand.node for operand in site.operands if spans(operand.shape, op.inputs[0].shape)}
-    before = sum(is_fusible(node) and all(reader in nodes for reader in readers(node)) for node in whole)
+def _is_copied_out(site: ImageSite) -> bool:
+    """Return whether the caller gets the result in a layout that the op's axes cannot describe."""
     result = fake(site.end)
-    copied_out = escapes(site.end) and after_views(result, site.views).untyped_storage() is not result.untyped_storage()
-    return before, int(copied_out or all(map(is_fusible, readers(site.end))))
+    return escapes(site.end) and after_views(result, site.views).untyped_storage() is not result.untyped_storage()
 
 
 def _saving(site: ImageSite, op: Images) -> float:
