@@ -54,7 +54,7 @@ class FusedBackend:
         marker_comparison.keep_whole(module)
         if ours.exact:
             compiled, report = _compile_exactly(module, inputs, inductor, ours, training)
-        elif (ours.force or (not training and has_supported_device(module.graph))) and not inductor.why_no_sites():
+        elif (ours.force or has_supported_device(module.graph)) and not inductor.why_no_sites():
             compiled, report = _compile(module, inputs, inductor, ours, training)
         compiled = compiled or inductor(module, inputs)
         if recording() and report is None:  # a cache hit, or a graph that went to Inductor untouched

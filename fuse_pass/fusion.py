@@ -36,6 +36,7 @@ class Site(abc.ABC):
     anchors: Anchors = ()  # With none, the site is one entry of its fusion's name, at the node that was matched.
     description: str = ""  # The report says so what the rewrite does. No decision reads it.
     exact = False  # The rewrite has eager's bits.
+    differentiable = False  # The rewrite pays in a graph with gradients too, since it edits the backward pass.
     can_merge = False  # The site waits for its fusion's next one, with which it may share a launch.
 
     @property

@@ -67,10 +67,10 @@ class StandalonePass(FusePass):
 
     def __call__(self, graph: Graph) -> None:
         training = hooks.is_partitioning()
-        if self.options.force or recording() or (not training and has_supported_device(graph)):
+        if self.options.force or recording() or has_supported_device(graph):
             report = self._fused_or_untouched(graph, training)
             if training and not self.options.force:  # A norm whose statistics are saved is not recomposed, or found.
-                report._notes.append("nothing is fused in a graph for which gradients are wanted")
+                report._notes.append("gradients are wanted, so only attention and what needs no gradient is rewritten")
             publish(report)
             faults.warn(report)
         self.call_theirs(graph)

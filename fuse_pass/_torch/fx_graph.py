@@ -31,6 +31,34 @@ def backward_nodes(graph: Graph) -> set[Node]:
     return found
 
 
+def differentiated_nodes(graph: Graph) -> set[Node]:
+    """Return the nodes of a joint graph's forward pass that gradients flow through.
+
+    Such a node depends on an input that requires a gradient, and its call is the first with the sequence number of a
+    backward node: calls under `no_grad` repeat the last number. In a subgraph, with no backward pass, all nodes count.
+    """
+    backward = backward_nodes(graph)
+    inputs = graph.find_nodes(op="placeholder")
+    trained = {node for node in inputs if getattr(node.meta.get("tensor_meta"), "requires_grad", False)}
+    if not (backward and trained):
+        return set(graph.nodes)
+    for node in graph.nodes:
+        if not trained.isdisjoint(node.all_input_nodes):
+            trained.add(node)
+    numbers = {node.meta.get("seq_nr") for node in backward}
+    first_calls = {node.meta.get("seq_nr"): call_of(node) for node in reversed(graph.nodes) if node not in backward}
+    return {
+        node
+        for node in trained - backward
+        if (number := node.meta.get("seq_nr")) is None or (number in numbers and first_calls[number] == call_of(node))
+    }
+
+
+def call_of(node: Node) -> tuple[str | None, ...]:
+    """Return what the nodes share that were traced from one call of the model."""
+    return tuple(getattr(each, "name", None) for each in node.meta.get("from_node", ()))
+
+
 @contextlib.contextmanager
 def faking(values: Any) -> Iterator[None]:
     """Run ops on these fake values, as the graph's own were run."""

@@ -79,9 +79,9 @@ def moves_scalars_to_the_gpu() -> bool:
     return config.triton.cudagraphs and config.graph_partition
 
 
-def inductor_prefers_channels_last(graph: Graph) -> bool:
+def inductor_prefers_channels_last(graph: Graph, training: bool) -> bool:
     """Return whether stock Inductor would make this graph's 2-D convolutions channels-last."""
-    return GraphLowering.decide_layout_opt(graph.owning_module, is_inference=True)
+    return GraphLowering.decide_layout_opt(graph.owning_module, is_inference=not training)
 
 
 def why_not_without_backend() -> str | None:

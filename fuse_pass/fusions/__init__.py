@@ -1,9 +1,10 @@
 """Our fusions, in the order in which the driver runs them. A larger pattern stands before the parts that it has."""
 
+from .attention import ATTENTIONS
 from .attention_masks import SHARED_MASKS
 from .norm_act import NORM_ACT
 from .qk_norm_rope import ROTATED, UNROTATED
 from .residual_stream import DISABLED_CORES, RESIDUAL_STREAM
 from .upsample import UPSAMPLE
 
-FUSIONS = (NORM_ACT, ROTATED, UNROTATED, DISABLED_CORES, RESIDUAL_STREAM, SHARED_MASKS, UPSAMPLE)
+FUSIONS = (ATTENTIONS, NORM_ACT, ROTATED, UNROTATED, DISABLED_CORES, RESIDUAL_STREAM, SHARED_MASKS, UPSAMPLE)

@@ -4,6 +4,7 @@ An entry takes the tensors and symbolic sizes of one launch and calls the real k
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +37,8 @@ def entry_for(launch: Launch) -> Entry:
         if isinstance(value, torch.SymInt) and value.node.expr.is_number:
             value = int(value)
         if not isinstance(value, torch.Tensor | torch.SymInt):
-            return repr(value.value if isinstance(value, tl.constexpr) else value)
+            value = value.value if isinstance(value, tl.constexpr) else value
+            return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
         is_tensor = isinstance(value, torch.Tensor)
         name = names.setdefault(
             id(value) if is_tensor else str(value), f"{'tensor' if is_tensor else 'size'}{len(names)}"

@@ -59,7 +59,7 @@ class Layout:
         planar = [node for node in found if fake(node).ndim == 4]
         self.eager_orders = {node: dimension_order(fake(source(node))) for node in found}
         self.ours = {node for node in found if may_change(node) and gains_from_channels_last(node)}
-        inductors = planar and not training and settings.inductor_prefers_channels_last(graph)
+        inductors = planar and settings.inductor_prefers_channels_last(graph, training)
         self.has_image_op = False
         self.all = self.ours | set(planar if inductors else ())
 

@@ -53,6 +53,7 @@ class _Driver:
         self.graph, self.options, self.training, self.log = graph, options, training, log
         self.barred = barred or settings.why_no_sites(graph, options.exact)  # This holds even under `force`.
         self.builder = GraphBuilder(graph)
+        self.differentiated = fx_graph.differentiated_nodes(graph) if training else set()
         self.layout = Layout(graph, self._may_change_layout, training)
         self.claimed = fx_graph.backward_nodes(graph) if training else set()
 
@@ -134,7 +135,8 @@ class _Driver:
             return Decision(False, estimate)
         if not self.claimed.isdisjoint(site.claims):
             return Decision(False, "it is part of another site")
-        return decide(estimate, site.description, self.options.force, self.training)
+        needs_backward = not (site.differentiable or self.differentiated.isdisjoint(site.nodes))
+        return decide(estimate, site.description, self.options.force, needs_backward)
 
     def _rewrite(self, site: Site) -> None:
         first = len(self.builder.made)
@@ -146,5 +148,7 @@ class _Driver:
         site.replace(self.builder, list(zip(olds, news, strict=True)))
 
     def _may_change_layout(self, node: Node) -> bool:
-        allowed = not (self.training or self.options.exact or self.barred or LAYOUT in self.options.disable)
+        allowed = not (
+            node in self.differentiated or self.options.exact or self.barred or LAYOUT in self.options.disable
+        )
         return allowed and may_change_layouts() and (self.options.force or not hardware.unsupported(fake(node).device))

@@ -28,8 +28,7 @@ def recompose(graph: Graph, ops: Collection[Any]) -> set[Node]:
     for node in graph.nodes:
         op = wanted.get(str(node.meta.get("original_aten")))  # The node holds an unequal copy of the op.
         if op and node.target is not op and tensor_meta.tensors_in(fake(node)):
-            origins = tuple(getattr(each, "name", None) for each in node.meta.get("from_node", ()))
-            calls.setdefault((op, origins), []).append(node)
+            calls.setdefault((op, fx_graph.call_of(node)), []).append(node)
     builder = GraphBuilder(graph)
     for (op, _), nodes in calls.items():
         _recompose_call(builder, op, nodes)

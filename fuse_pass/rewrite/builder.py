@@ -12,7 +12,8 @@ from fuse_kernels.op import Op
 from fuse_kernels.ops.restride import restride
 from fuse_kernels.sizes import dimension_order, is_dense, spans
 from fuse_pass._torch import fx_graph, settings
-from fuse_patterns.fx.nodes import aten, dependents, escapes, fake, is_tensor, is_view, prims
+from fuse_patterns.attention.found import MASK_NAMES
+from fuse_patterns.fx.nodes import arguments, aten, dependents, escapes, fake, is_tensor, is_view, prims
 from fuse_patterns.fx.views import View
 
 Helper = TypeVar("Helper")
@@ -30,6 +31,11 @@ def after_views(tensor: torch.Tensor, views: Iterable[View]) -> torch.Tensor:
         for view in views:
             tensor = getattr(tensor, view.kind)(view.argument)
     return tensor
+
+
+def _has_effect(node: Node) -> bool:
+    """FX takes each attention for a draw of random numbers, with or without dropout."""
+    return node.is_impure() and not (node.target in MASK_NAMES and arguments(node)["dropout_p"] == 0)
 
 
 class GraphBuilder:
@@ -142,7 +148,7 @@ class GraphBuilder:
         pending = [node]
         while pending:
             node = pending.pop()
-            if node not in self.erased and node.op == "call_function" and not node.users and not node.is_impure():
+            if node not in self.erased and node.op == "call_function" and not node.users and not _has_effect(node):
                 pending += node.all_input_nodes
                 self.graph.erase_node(node)
                 self.erased.add(node)

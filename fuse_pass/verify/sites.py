@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from fuse_kernels.sizes import dimension_order
 from fuse_pass.rewrite.builder import GraphBuilder
-from fuse_patterns.fx.nodes import ancestors, aten, fake, is_tensor, is_view
+from fuse_patterns.attention.found import MASK_NAMES
+from fuse_patterns.fx.nodes import ancestors, aten, fake, is_tensor, is_view, named
 
 from . import agreement
 
@@ -77,9 +79,21 @@ class _Eager(Interpreter):
         if target is torch.ops.fuse_pass.verify.default:  # of an earlier site, whose values this one overwrites
             return args[0]
         args, kwargs = torch.fx.node.map_aggregate((args, kwargs), self._widened)
+        if self.wide and target in MASK_NAMES:  # No library has attention in fp64.
+            return [_attention(target, *args, **kwargs)]
         if target in (aten.view_as_complex.default, aten.view.dtype) and not args[0].is_contiguous():
             args = (args[0].contiguous(), *args[1:])
         return (aten.reshape.default if target is aten.view.default else target)(*args, **kwargs)
+
+
+def _attention(target: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Take one head at a time, so that few scores are held."""
+    given = named(target, args, kwargs)
+    q, k, v, bias = given["query"], given["key"], given["value"], given.get(MASK_NAMES[target])
+    group, options = q.shape[1] // k.shape[1], {name: given[name] for name in ("is_causal", "scale")}
+    biases = [None] * q.shape[1] if bias is None else bias.expand(*q.shape[:3], k.shape[2]).unbind(1)
+    heads = [(q[:, n], k[:, n // group], v[:, n // group], own) for n, own in enumerate(biases)]
+    return torch.stack([F.scaled_dot_product_attention(*head, **options) for head in heads], 1)
 
 
 @torch.library.custom_op("fuse_pass::verify", mutates_args=())

@@ -173,7 +173,9 @@ SOURCE = source_hash(__file__)
 def _schema_argument(parameter: inspect.Parameter, mutated: bool) -> str:
     types: dict[Any, str] = {
         Tensor: "Tensor",
+        Tensor | None: "Tensor?",
         list[Tensor]: "Tensor[]",
+        bool: "bool",
         int: "int",
         list[int]: "int[]",
         list[Size]: "SymInt[]",

@@ -28,9 +28,15 @@ def swiglu(g, u):
     return F.silu(g.clamp(max=7)) * u.clamp(-7, 7)
 
 
+def written_out(x, bias, axis=-1):
+    x = x.unflatten(2, (3, 16)).transpose(1, 2)
+    return (x @ x.mT / 16 + bias).softmax(axis) @ x
+
+
 def attend(q, bias):
-    """The operator that a GPU would choose."""
-    return torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, bias.expand(*q.shape[:3], -1), False)[0]
+    """The operator that a GPU would choose. The family attention leaves it, since it is causal beside its mask."""
+    bias = bias.expand(*q.shape[:3], -1)
+    return torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, bias, False, 0.0, True)[0]
 
 
 def two_layers(q, bias, alike=True):
@@ -43,6 +49,7 @@ def enlarged(x, w, odd=False):
 
 TABLES = [(6, 1, 64)] * 2
 EXAMPLES = {
+    "attention": Example(written_out, lambda x, bias: written_out(x, bias, -2), [(2, 20, 48), (20, 20)]),
     "norm_act": Example(lambda x: F.silu(F.group_norm(x, 4)), lambda x: F.silu(x - x.mean(1, True)), [(2, 32, 4, 8)]),
     "qk_norm_rope": Example(
         lambda q, cos, sin: half_split(rms(q), cos, sin), lambda q, cos, sin: q * cos + q * sin, [(6, 3, 64), *TABLES]

@@ -17,6 +17,7 @@ from fuse_kernels.op import Op
 from fuse_kernels.plan import map_tensors
 from fuse_pass.options import FAMILIES
 from tests.support import offline
+from tests.support.attention import ATTENTIONS, summary_of
 from tests.support.calls import CALLS, LAST4, group_norm, image, l2
 from tests.support.direct import arguments, for_keys, q_and_k, residual_arguments, rope_arguments, rotation_arguments
 
@@ -54,9 +55,12 @@ DIRECT = {
     "try_scaled_residual_exact": lambda fn: fn(**residual_arguments(3)),
     "SwiGLU7": lambda kind: kind()(randn(3, 128)),
 }
+LARGEST_TILES = ("decoding_slopes", "decoding_widest_fp32", "prompt_unmasked_capped", "prompt_widest")
 
 
 def cards_for(name):
+    if name == "prompt_widest":  # Its tile is a large one.
+        return [90]
     return [
         number for number, card in zip(CARDS, hardware.CARDS, strict=True) if card.fp8 or not name.endswith("_store")
     ]
@@ -97,30 +101,43 @@ def direct_targets(name):
     return [targets(offline.build_direct(unfaked, card)) for card in cards_for(name)]
 
 
+def attention_ops(name):
+    with torch.device("meta"):
+        op = ATTENTIONS[name]()
+    return [op] if op.mask is None else [op, summary_of(op)]
+
+
+def attention_targets(name):
+    ops = attention_ops(name)
+    return [targets(kernel for op in ops for kernel in offline.build_direct(op, card)) for card in cards_for(name)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "name"),
     [(image_targets, name) for name in IMAGE_OPS]
     + [(row_targets, name) for name in ROW_SITES]
-    + [(direct_targets, name) for name in DIRECT],
+    + [(direct_targets, name) for name in DIRECT]
+    + [(attention_targets, name) for name in LARGEST_TILES],
 )
 def test_it_builds_for_every_card(pretending, build, name):
     assert pretending(build, name) == [{card} for card in cards_for(name)]
 
 
 def image_kernels():
-    """Those in the source that no other calls, and those that IMAGE_OPS launch."""
+    """Those in the source that no other calls, and those that are built above."""
     names = [each.name for each in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
     members = [member for name in names for member in vars(importlib.import_module(name)).values()]
     functions = [member.fn for member in members if isinstance(member, triton.JITFunction)]
     called = {name for function in functions for name in function.__code__.co_names}
     launched = {launch.kernel.__name__ for name in IMAGE_OPS for launch in image_op(name).plan(132).launches}
+    launched |= {launch.kernel.__name__ for op in attention_ops("decoding_slopes") for launch in op.plan(132).launches}
     return {function.__name__ for function in functions} - called, launched
 
 
 def test_no_kernel_family_or_direct_function_is_left_out(pretending):
     written, launched = pretending(image_kernels)
     assert written == launched - {"_channel_norm", "_pointwise"}  # Those two are generated.
-    assert {"norm_act", *ROW_SITES.values()} == set(FAMILIES)
+    assert {"attention", "norm_act", *ROW_SITES.values()} == set(FAMILIES)
     launch_nothing = {"available", "H3_VAE_OPERATOR_TABLE", "H3VAEOperatorSet", "resolve_h3_vae_operators"}
     assert {*launch_nothing, *DIRECT} == set(fuse_kernels.__all__)

@@ -9,11 +9,17 @@ from torch import nn
 
 from fuse_kernels import apply_group_norm_silu, hardware
 from fuse_kernels.op import OPS
+from fuse_kernels.ops.attention.visible_blocks import VisibleBlocks
 from fuse_kernels.ops.restride import restride
+from tests.support.attention import ATTENTIONS, band
 from tests.support.calls import BF16, CALLS, F16, F32, LAST4, ROW_CALLS, group_norm, image
 
 CHECKED = ROW_CALLS | {
     name: lambda name=name: CALLS[name]().op for name in ("streaming", "neighbours", "l2_streaming", "upsample_causal")
+}
+CHECKED |= {
+    "attention": ATTENTIONS["decoding_tiled_sinks"],
+    "visible_blocks": lambda: VisibleBlocks(band(40, 70), -1e9, 16, 32),
 }
 
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from fuse_pass import FusedBackend
 from tests.support import emulation, offline
 from tests.support.calls import BF16, CALLS, image
-from tests.support.generated import check_generated, code_of
 from tests.support.checking import Trap, check
+from tests.support.generated import check_generated, code_of
 
 
 def meta(*shape):

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from fuse_kernels.ir.text import LINE_BREAK
 from fuse_kernels.op import OPS
+from fuse_kernels.ops.rowwise import Rows
 from fuse_pass import faults
 from fuse_pass._torch import decompositions, fx_graph
 from fuse_pass.exact import eager_ops
@@ -24,6 +25,7 @@ from .offline import on_fake_gpu
 
 FORCE = Options(force=True)
 VIEWS = ("view", "_unsafe_view", "reshape", "permute", "slice", "select", "split", "unsqueeze", "expand", "alias")
+PROGRAMS = [kind.overload for kind in OPS.values() if issubclass(kind, Rows)]
 
 
 @dataclass
@@ -96,7 +98,7 @@ def text_of(graph):
             continue
         elif node.op == "output":
             lines.append(f"return {show(first)[1:-1]}")
-        elif node.target is fx_graph.functionalised or node.target in [kind.overload for kind in OPS.values()]:
+        elif node.target is fx_graph.functionalised or node.target in PROGRAMS:
             given = dict(zip(("name", "inputs", "program", "sizes"), node.args, strict=False)) | node.kwargs
             names[node] = f"t{len(lines)}"
             targets = f" into {show(given['_all_bases'])}" if "_all_bases" in given else ""

@@ -49,6 +49,7 @@ def pretend_gpu():
     CudaInterface.is_available = CudaInterface.is_bf16_supported = staticmethod(lambda *_, **__: True)
     torch._C._select_conv_backend = lambda *_, **__: torch._C._ConvBackend.Cudnn
     torch._C._conv_determine_backend_memory_format = cudnn_memory_format
+    torch.ops.aten.scaled_dot_product_attention.default.py_impl(torch._C.DispatchKey.AutogradCUDA)(attention_on_hopper)
     torch._inductor.config.force_disable_caches = True
     torch._inductor.config.shape_padding = torch._inductor.config.joint_graph_constant_folding = False  # they run ops
     torch._inductor.config.compile_threads = 1
@@ -57,6 +58,21 @@ def pretend_gpu():
         raise Generated(graph.codegen()[0].value)
 
     GraphLowering.compile_to_module = stop_with_code
+
+
+def attention_on_hopper(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
+    """With no card to ask, torch would write every attention out. On an H100 it chooses so."""
+    aten, gradients = torch.ops.aten, torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    cudnn = q.itemsize == 2 and q.shape[-1] <= 256
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, *(q.new_full((), fill) for fill in (0, -torch.inf)))
+    if q.ndim != 4 or q.shape[-1] % 8 or q.itemsize > 4 or (q.shape[1] != k.shape[1] and not cudnn):
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        return aten._scaled_dot_product_attention_math(q, k, v, attn_mask, dropout_p, is_causal, **options)[0]
+    if attn_mask is not None and not cudnn:
+        attn_mask = attn_mask.expand(*q.shape[:3], k.shape[2])
+    chosen = aten._scaled_dot_product_cudnn_attention if cudnn else aten._scaled_dot_product_efficient_attention
+    return chosen(q, k, v, attn_mask, gradients, dropout_p, is_causal, scale=scale)[0]
 
 
 def cudnn_memory_format(x, weight, *_):

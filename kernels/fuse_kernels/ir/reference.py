@@ -100,5 +100,18 @@ def run(nest: LoopNest, tensors: Mapping[Any, Tensor], core: Callable[[Tensor], 
     of.cache_clear()
 
 
+def pointwise(value: Value, arguments: Mapping[Value, Tensor]) -> Tensor:
+    """Return a function of fp32 arguments that has only primitives and roundings."""
+    known, like = dict(arguments), next(iter(arguments.values()))
+    for part in walk([value]):
+        if part.op == "number":
+            known[part] = like.new_full((), part.args[0])
+        elif part.op in CONVERSIONS:
+            known[part] = known[part.args[0]].to(CONVERSIONS[part.op]).float()
+        elif part not in known:
+            known[part] = PRIMITIVES[part.op].reference(*map(known.get, part.args))
+    return known[value]
+
+
 def _indexable(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

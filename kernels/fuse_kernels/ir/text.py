@@ -36,6 +36,7 @@ from .nodes import (
     children,
     lanes_of,
     number,
+    walk,
 )
 from .primitives import BINARY, INFIX, PRIMITIVES
 
@@ -136,6 +137,26 @@ def parse(text: str, sizes: Sequence[Size]) -> Program:
             case _:
                 raise _refusal(statement)
     return Program(results, tuple(nests))
+
+
+def text_of_function(value: Value, parameters: Sequence[Value]) -> str:
+    """Return the text of a pointwise function. Each parameter is a load, with no index, of its name."""
+    writer = _Writer({})
+    writer.named = {parameter: parameter.args[0] for parameter in parameters}
+    return writer._value(value)
+
+
+def parse_function(text: str, parameters: Sequence[Value]) -> Value:
+    """Raise ValueError on anything but a pointwise function of the parameters."""
+    reader = _Reader(())
+    reader.named = {parameter.args[0]: parameter for parameter in parameters}
+    try:
+        value = reader.value(ast.parse(text, mode="eval").body)
+    except SyntaxError as error:
+        raise ValueError(f"{text!r} is not a pointwise function") from error
+    if any(part not in parameters and part.op not in (*PRIMITIVES, *CONVERSIONS, "number") for part in walk([value])):
+        raise ValueError(f"{text!r} is not a pointwise function")
+    return value
 
 
 def _items(node: ast.expr) -> list[ast.expr]:

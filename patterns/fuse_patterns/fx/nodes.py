@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -46,8 +46,12 @@ def is_number(argument: Any) -> bool:
 
 def arguments(node: Node) -> dict[str, Any]:
     """Return an ATen call's arguments by name, defaults included."""
-    defaults = _defaults(node.target)
-    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    return named(node.target, node.args, node.kwargs)
+
+
+def named(overload: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = _defaults(overload)
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
 @functools.cache

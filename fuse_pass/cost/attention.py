@@ -1,0 +1,84 @@
+"""This module says where another way to compute an attention is faster than the one that the graph asks for."""
+
+import math
+
+import torch
+from torch.fx import Graph
+
+from fuse_kernels import hardware
+from fuse_kernels.ops.attention.tiling import LARGE_TILES, is_decoding
+from fuse_kernels.sizes import hint, same
+from fuse_patterns.attention.found import Found
+from fuse_patterns.attention.operands import Heads
+from fuse_patterns.fx.nodes import aten, fake, is_tensor, numel
+
+from .model import Cost, Estimate
+
+FEWEST_KEYS_TO_DECODE = 128
+SHORTEST_PROMPT = 512
+SCORE_BYTES = 6  # Between two products, a score is held in fp32 and its weight in 16 bits.
+MOST_PARTS = 16
+FEWEST_WIDE_TOKENS = 1024
+UNTUNED = "its speed beside this card's library has not been measured"
+
+
+def is_tuned(device: torch.device) -> bool:
+    """With no supported GPU, the report says what a measured one would do."""
+    return bool(hardware.unsupported(device)) or hardware.card(device).tuned_attention
+
+
+def estimate(found: Found, heads: Heads | None, drawback: str | None) -> Estimate:
+    """A library call is a barrier already, so no rewrite adds one."""
+    (samples, count, queries, keys), result = map(hint, found.shape), fake(found.result)
+    per_token = samples * count * sum(map(hint, found.widths)) * result.itemsize
+    repeats = 2 * per_token * keys if heads and heads.repeats > 1 else 0
+    scores = samples * count * queries * keys * result.itemsize * (bool(found.mask) + 4 * (not found.operator))
+    floor = per_token * (queries + keys // (heads.repeats if heads else 1))
+    return Estimate(floor, Cost(repeats + scores), drawback=drawback, no_kernel=hardware.unsupported(result.device))
+
+
+def drawback_of_kernel(found: Found, heads: Heads) -> str | None:
+    (_, _, queries, keys), mask, result = found.shape, found.mask, fake(found.result)
+    if not (mask or found.sinks or found.is_capped or (is_decoding(queries) and heads.repeats > 1)):
+        return "it has no mask to skip and no repeated heads that our kernel would save"
+    if is_decoding(queries):
+        few = found.operator and isinstance(keys, int) and keys < FEWEST_KEYS_TO_DECODE
+        return "it has so few keys that the library's one launch is as fast" if few else None
+    if result.itemsize != 2:
+        return "in fp32, the library's products are faster than ours on a prompt"
+    if found.sinks or found.is_capped:  # No library takes these, so the scores would be written.
+        return None
+    assert mask
+    if not is_tuned(result.device):
+        return UNTUNED
+    if min(hint(queries), hint(keys)) < SHORTEST_PROMPT:
+        return f"with under {SHORTEST_PROMPT} tokens, its mask has too few blocks to skip"
+    if not (same(*found.widths) and hint(found.widths[0]) in LARGE_TILES):
+        return f"on a prompt, our kernel is fast only for heads of {', '.join(map(str, LARGE_TILES))}"
+    if not same(mask.operand.shape[1], 1):
+        return "its bias differs by head, so it is no mask that hides blocks"
+    if same(mask.operand.shape[2], 1):
+        return "its mask hides only padded keys, where the library is as fast"
+    return None
+
+
+def drawback_of_products(found: Found, parts: int) -> str | None:
+    result = fake(found.result)
+    if result.itemsize != 2:
+        return "in fp32, two products are no faster than the library on wide heads"
+    if not all(isinstance(size, int) for size in found.shape):
+        return "its heads are wide, but with symbolic sizes no number of parts bounds the memory of the scores"
+    if min(found.shape[2:]) < FEWEST_WIDE_TOKENS:
+        return f"its heads are wide, but with under {FEWEST_WIDE_TOKENS} tokens one launch is as fast"
+    if parts > min(MOST_PARTS, math.prod(found.shape[:3]) // FEWEST_WIDE_TOKENS):
+        return "its heads are wide, but scores in parts large enough to be fast would raise the peak memory"
+    return None if is_tuned(result.device) else UNTUNED
+
+
+def room_for_scores(graph: Graph) -> int:
+    """Return bytes that leave the peak where it is: a library call holds its argument and its result at once."""
+    calls = [
+        node for node in graph.nodes if node.target in (aten.convolution.default, aten.mm.default, aten.addmm.default)
+    ]
+    largest = max((numel(node) * fake(node).itemsize for node in calls if is_tensor(node)), default=0)
+    return 3 * largest // 2

@@ -1,0 +1,60 @@
+"""A head too wide for the library's fast kernels becomes two products around a softmax in fp32."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fuse_kernels.sizes import cdiv, hint
+from fuse_pass._torch import fx_graph
+from fuse_pass.cost import attention as costs
+from fuse_pass.cost.model import Estimate
+from fuse_pass.fusion import Site
+from fuse_pass.rewrite.builder import GraphBuilder
+from fuse_patterns.attention.found import MASK_NAMES, Found
+from fuse_patterns.fx.nodes import arguments
+
+
+class WideSite(Site):
+    """The queries are taken in parts, so that the scores of one part fit in `room` bytes."""
+
+    description = "wide heads"
+
+    def __init__(self, found: Found, room: int) -> None:
+        self.found, self.nodes = found, found.nodes
+        self.parts = cdiv(costs.SCORE_BYTES * math.prod(map(hint, found.shape)), max(room, 1))
+
+    def estimate(self) -> Estimate:
+        return costs.estimate(self.found, None, costs.drawback_of_products(self.found, self.parts))
+
+    def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
+        found, call = self.found, self.found.operator
+        assert call
+        given = arguments(call)
+        operands = [given.get(name) for name in ("query", "key", "value", MASK_NAMES[call.target])]
+        parts = min(self.parts, costs.MOST_PARTS) if isinstance(found.shape[2], int) else 1
+        traced, inputs = fx_graph.traced_call(in_parts, (*operands, found.scale, parts), {})
+        traced.eliminate_dead_code()
+        return [(found.result, builder.inline(call, traced, inputs))]
+
+
+def in_parts(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, parts: int) -> Tensor:
+    """The scores stay in fp32, since large ones overflow in fp16 and lose their differences in bf16."""
+    leading, queries = q.shape[:2], q.shape[2]
+    bias = None if bias is None else bias.expand(*q.shape[:3], k.shape[2])
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    step = 8 * cdiv(queries, 8 * parts) if parts > 1 else 0
+    results = []
+    for rows in [slice(start, start + step) for start in range(0, queries, step)] if step else [slice(None)]:
+        products = torch.bmm(q[:, rows], k.mT, torch.float32) if q.is_cuda else q[:, rows].float() @ k.mT.float()
+        scores = products.unflatten(0, leading) * scale
+        if bias is None:
+            weights = scores.softmax(3)
+        else:  # A row with every key hidden gives zeros, as in the library.
+            scores = scores + bias[:, :, rows]
+            powers = (scores - scores.amax(3, keepdim=True).clamp(min=torch.finfo(torch.float32).min)).exp()
+            weights = powers / powers.sum(3, keepdim=True).clamp(min=1)
+        results.append(torch.bmm(weights.flatten(0, 1).to(v.dtype), v))
+    return torch.cat(results, 1).unflatten(0, leading)

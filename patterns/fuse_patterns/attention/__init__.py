@@ -1,0 +1,1 @@
+"""Attention in a graph: where its operands come from, and what its mask means."""

@@ -1,0 +1,316 @@
+"""The family attention: which spellings it finds, what it makes of them, and what it leaves."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+
+import fuse_pass
+from benchmarks.models import randn
+from fuse_pass.options import Options
+from fuse_pass.rewrite.attention.wide_heads import in_parts
+from tests.support.attending import (
+    CAUSAL,
+    EMPTY,
+    OTHER_REPEATS,
+    REPEATS,
+    UNPROVEN,
+    generate,
+    places,
+    sdpa,
+    typed,
+    written_out,
+)
+from tests.support.attention import band, filled, only_kernels, padded, qkv
+from tests.support.checking import F32, Trap, check, compare
+from tests.support.graphs import FORCE, rewriting, rewritten
+
+repeat = REPEATS["expand"]
+
+
+def outcomes(result):
+    sites = [site for site in result.report.sites if site.family == "attention"]
+    return [site.absorbed if site.outcome == "fused" else site.reason for site in sites]
+
+
+def grouped(q, k, v, mask=None, attend=sdpa, **options):
+    group = q.shape[1] // k.shape[1]
+    return attend(q, repeat(k, group), repeat(v, group), mask, **options)
+
+
+def test_a_prompt_asks_its_library_for_groups_and_a_causal_flag():
+    result = rewritten(lambda q, k, v: grouped(q, k, v, CAUSAL["packed"](*places(q, k))), *qkv(2, 4, 2, 20, 20))
+    assert_expected_inline(
+        result.text,
+        """\
+t0 = _scaled_dot_product_flash_attention_for_cpu(in0, in1, in2, 0.0, True)
+return t0""",
+    )
+
+
+@pytest.mark.many
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", REPEATS)
+def test_a_repeat_is_never_written(name, dynamic):
+    def fn(q, k, v):
+        return sdpa(q, REPEATS[name](k, 3), REPEATS[name](v, 3))
+
+    args = qkv(3, 6, 2, 20, 30, 16)
+    for x in args if dynamic else ():
+        torch._dynamo.mark_dynamic(x, [0, 2])
+    backend, result = rewriting()
+    compare("result", torch.compile(fn, backend=backend)(*args), fn(*args), 1e-6)
+    assert (outcomes(result), result.work) == (["grouped heads"], ["_scaled_dot_product_flash_attention_for_cpu"])
+
+
+def test_a_cast_and_a_slice_behind_the_repeat_move_in_front_of_it():
+    def fn(q, k, v):
+        return sdpa(q, *(repeat(x, 2)[:, :, 8:28].to(q.dtype) for x in (k, v)))
+
+    q, k, v = qkv(1, 4, 2, 20, 32)
+    assert_expected_inline(
+        rewritten(fn, q, k.float(), v.float()).text,
+        """\
+t0 = slice(in0, 2, 8, 28)
+t1 = convert_element_type(t0, torch.bfloat16)
+t2 = slice(in1, 2, 8, 28)
+t3 = convert_element_type(t2, torch.bfloat16)
+t4 = _scaled_dot_product_flash_attention_for_cpu(in2, t1, t3, 0.0, False)
+return t4""",
+    )
+
+
+@pytest.mark.parametrize("name", OTHER_REPEATS)
+def test_heads_that_the_library_would_group_otherwise_stay(name):
+    result = rewritten(lambda q, k, v: sdpa(q, *(OTHER_REPEATS[name](x, 2) for x in (k, v))), *qkv(1, 4, 2, 20, 20))
+    assert not result.report.fused
+
+
+def test_k_and_v_that_are_repeated_differently_stay():
+    result = rewritten(lambda q, k, v: sdpa(q, repeat(k, 2), v.repeat(1, 2, 1, 1)), *qkv(1, 4, 2, 20, 20))
+    assert not result.report.fused
+
+
+@pytest.mark.parametrize("name", CAUSAL | EMPTY | UNPROVEN)
+def test_a_mask_goes_only_if_the_graph_proves_its_meaning(name):
+    rule = (CAUSAL | EMPTY | UNPROVEN)[name]
+    result = rewritten(lambda q, k, v: sdpa(q, k, v, typed(rule(*places(q, k)), q)), *qkv(1, 2, 2, 20, 20))
+    assert outcomes(result) == ["causal mask" if name in CAUSAL else "empty mask" if name in EMPTY else "mask"]
+    assert name in UNPROVEN or len(result.work) == 1
+
+
+@pytest.mark.many
+@pytest.mark.parametrize("name", CAUSAL | EMPTY)
+def test_a_proof_holds_for_symbolic_lengths(name):
+    def fn(x):
+        return sdpa(x, x, x, typed((CAUSAL | EMPTY)[name](*places(x, x)), x))
+
+    backend, result = rewriting()
+    compiled = torch.compile(fn, backend=backend)
+    for turn, length in enumerate((20, 3, 70)):
+        torch._dynamo.mark_dynamic(x := randn(1, 2, length, 16), 2)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            compare("result", compiled(x), fn(x), 0.02)
+    assert outcomes(result) == ["causal mask" if name in CAUSAL else "empty mask"]
+
+
+def test_a_window_that_only_the_first_length_makes_causal_is_kept():
+    def fn(x):
+        i, j = places(x, x)
+        return sdpa(x, x, x, (j <= i) & (i - j < 32))
+
+    backend, result = rewriting()
+    compiled = torch.compile(fn, backend=backend)
+    for length in (20, 70):
+        torch._dynamo.mark_dynamic(x := randn(1, 2, length, 16), 2)
+        compare("result", compiled(x), fn(x), 0.03)
+    assert outcomes(result) == ["mask"]
+
+
+def test_layers_share_one_summary_of_a_mask():
+    def fn(q, k, v, mask):
+        return grouped(grouped(q, k, v, mask), v, k, mask)
+
+    assert_expected_inline(
+        rewritten(fn, *qkv(2, 4, 2, 1, 200), filled(200, 10, 150)).text,
+        """\
+t0 = visible_blocks(in0, -inf, 16, 64)
+t1 = attention(in1, in2, in3, in0, t0, None, -inf, 0.125, [16, 64, 4, 3], [0, 1, 2, 3])
+t2 = attention(t1, in3, in2, in0, t0, None, -inf, 0.125, [16, 64, 4, 3], [0, 1, 2, 3])
+return t2""",
+    )
+
+
+def test_sinks_and_a_soft_cap():
+    def fn(q, k, v, mask, sinks):
+        return grouped(q, k, v, mask, written_out, cap=5.0, sinks=sinks).transpose(1, 2).flatten(2)
+
+    result = rewritten(fn, *qkv(2, 4, 2, 40, 40), padded(2, 40, 40), randn(4))
+    assert outcomes(result) == ["written out + grouped heads + mask + soft cap + sinks"]
+    assert_expected_inline(
+        result.text,
+        """\
+t0 = scalar_tensor(-3.3895313892515355e+38, dtype=torch.float32)
+t1 = scalar_tensor(0, dtype=torch.float32)
+t2 = where(in0, t1, t0)
+t3 = convert_element_type(t2, torch.bfloat16)
+t4 = visible_blocks(t3, -inf, 128, 64)
+t5 = attention(in2, in3, in4, t3, t4, in1, -inf, 1.0, [128, 64, 4, 3], [0, 2, 1, 3], score='bf16(bf16(bf16(tanh(bf16(bf16(bf16(s) * 0.125) / 5.0))) * 5.0) + bias)', nan_if_empty=True)
+t6 = permute(t5, [0, 2, 1, 3])
+t7 = clone(t6, memory_format=torch.contiguous_format)
+t8 = view(t7, [2, 40, 256])
+return t8""",
+    )
+
+
+def in_three_axes(q, k, v, mask):
+    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).unflatten(0, q.shape[:2]) / 8
+    scores = torch.where(mask, scores, -math.inf).flatten(0, 1)
+    return torch.bmm(scores.softmax(-1), v.flatten(0, 1))
+
+
+WRITTEN_OUT = {
+    "added": written_out,
+    "replaced": lambda *args: written_out(*args, fill=-1e9),
+    "rows_of_nan": lambda *args: written_out(*args, fill=-math.inf),
+    "three_axes": in_three_axes,
+    "einsum": lambda q, k, v, mask: torch.einsum(
+        "bhij,bhjd->bhid", (torch.einsum("bhid,bhjd->bhij", q / 8, k) + mask.to(q).log()).softmax(-1), v
+    ),
+    "pytorchs_own": lambda q, k, v, mask: sdpa(q, k, v[..., :32], mask),  # It writes out values of another width.
+}
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("name", WRITTEN_OUT)
+def test_written_out_attention_keeps_its_rows_that_see_nothing(name, queries):
+    mask = padded(2, queries, 40) & (torch.arange(2) < queries).view(2, 1, 1, 1)
+    result = rewritten(WRITTEN_OUT[name], *qkv(2, 2, 2, queries, 40), mask)
+    assert result.report.fused["attention"] == 1
+    assert "bmm" not in result.work
+
+
+def around(change):
+    return lambda q, k, v, other: change(q @ k.mT / 8, other) @ v
+
+
+NEAR_MISSES = {
+    "over_the_queries": (around(lambda s, _: s.softmax(-2)), None),
+    "no_softmax": (around(lambda s, _: s.sigmoid()), None),
+    "scaled_weights": (around(lambda s, other: s.softmax(-1) * other), None),
+    "first_column_dropped": (around(lambda s, other: torch.cat([s, other[..., :1]], -1).softmax(-1)[..., 1:]), None),
+    "gated_scores": (around(lambda s, other: (s * other).softmax(-1)), "another tensor"),
+    "scaled_behind_the_mask": (around(lambda s, other: ((s + other) * 0.5).softmax(-1)), "behind the mask"),
+    "filled_with_zeros": (around(lambda s, other: s.masked_fill(other > 0, 0).softmax(-1)), "fills in"),
+    "weights_returned": (lambda q, k, v, _: ((w := (q @ k.mT).softmax(-1)) @ v, w), "another user"),
+    "nothing_to_gain": (lambda q, k, v, _: sdpa(q, k, v), "already asked in the best way"),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss_stays(name):
+    fn, reason = NEAR_MISSES[name]
+    found = outcomes(rewritten(fn, *qkv(1, 2, 2, 20, 20, dtype=F32), randn(1, 2, 20, 20, dtype=F32)))
+    assert [reason in each for each in found] == [True] * bool(reason)
+
+
+def test_a_wide_head_becomes_two_products():
+    assert_expected_inline(
+        " ".join(rewritten(sdpa, *qkv(1, 1, 1, 8, 8, 512)).work),
+        """convert_element_type convert_element_type bmm mul amax sub exp sum div convert_element_type bmm clone""",
+    )
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.parametrize("masked", [False, True])
+def test_parts_of_a_wide_head(parts, masked, device):
+    q, k, v = qkv(2, 2, 2, 44, 44, 320)
+    bias = torch.where(padded(2, 44, 44), 0, -math.inf) if masked else None
+    want = sdpa(*(x.cpu().float() for x in (q, k, v)), bias if bias is None else bias.cpu())
+    torch.testing.assert_close(in_parts(q, k, v, bias, 320**-0.5, parts).cpu().float(), want, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.many
+def test_a_random_attention_keeps_its_values(seed, kernels):
+    fn, args, described = generate(seed)
+    print(described)
+    trap = Trap(fn, [tuple(arg.to(kernels) for arg in args)], tolerance=1e-3 if args[0].dtype == F32 else 0.08)
+    with only_kernels():
+        check(trap, rewriting(FORCE.updated(verify=seed % 2 == 0))[0])
+
+
+def beside_a_projection(q, k, v):
+    return sdpa(q, k, v), F.linear(q.repeat(16, 1, 1, 1), q[0, 0, :512])
+
+
+# Each has a function, the arguments of `qkv`, a mask, and what an H100 does.
+POLICY = {
+    "decoding": (grouped, (8, 8, 2, 1, 1000), lambda: filled(1000, *range(1, 1000, 125)), "decoding + grouped heads + mask"),
+    "decoding_unmasked": (grouped, (2, 8, 2, 1, 1000), None, "grouped heads"),
+    "decoding_fp32": (grouped, (2, 8, 2, 1, 1000, 64, 64, F32), None, "decoding + grouped heads"),
+    "decoding_few_keys": (sdpa, (2, 2, 2, 8, 16), lambda: band(8, 16), "so few keys"),
+    "padded_prompt": (grouped, (2, 4, 2, 600, 600), lambda: padded(2, 600, 600), "grouped heads + mask"),
+    "short_prompt": (grouped, (2, 4, 2, 100, 100), lambda: band(100, 100), "grouped heads"),
+    "bias_by_head": (sdpa, (1, 2, 2, 512, 512), lambda: randn(1, 2, 512, 512), "differs by head"),
+    "prompt_fp32": (grouped, (1, 4, 2, 512, 512, 64, 64, F32), lambda: band(512, 512), "in fp32"),
+    "dropout": (lambda *args: grouped(*args, dropout_p=1e-9), (1, 4, 2, 20, 20), None, "dropout"),
+    "wide": (beside_a_projection, (1, 1, 1, 2048, 2048, 512), None, "wide heads"),
+    "wide_alone": (sdpa, (1, 1, 1, 2048, 2048, 512), None, "would raise the peak memory"),
+}  # fmt: skip
+
+
+def example(name):
+    fn, sizes, mask, _ = POLICY[name]
+    return fn, (*qkv(*sizes), *([mask()] if mask else []))
+
+
+def as_expected(name, report):
+    (site,) = (site for site in report.sites if site.family == "attention")
+    return site.absorbed == POLICY[name][-1] if site.outcome == "fused" else POLICY[name][-1] in site.reason
+
+
+def decided(name):
+    fn, args = example(name)
+    return as_expected(name, rewritten(fn, *args, options=Options(), fake_gpu=True).report)
+
+
+@pytest.mark.parametrize("name", POLICY)
+def test_the_default_policy(name, pretending):
+    assert pretending(decided, name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", POLICY)
+def test_the_default_policy_on_a_gpu(name):
+    with torch.device("cuda"):
+        fn, args = example(name)
+    with fuse_pass.record() as report:
+        check(Trap(fn, [args], tolerance=1e-4 if args[0].dtype == F32 else 0.06), fuse_pass.fused_backend)
+    assert torch.cuda.get_device_capability() != (9, 0) or as_expected(name, report)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "EFFICIENT_ATTENTION"])
+@pytest.mark.parametrize("grad", [False, True])
+def test_each_library_takes_its_rewritten_call(backend, grad):
+    def fn(q, k, v):
+        with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
+            return grouped(q, k, v, CAUSAL["packed"](*places(q, k)))
+
+    args = tuple(x.cuda().requires_grad_(grad) for x in qkv(2, 4, 2, 203, 203))
+    with fuse_pass.record() as report:
+        check(Trap(fn, [args], grad=grad, tolerance=0.06), fuse_pass.fused_backend)
+    groups = backend == "CUDNN_ATTENTION" or not grad
+    assert [site.absorbed for site in report.sites] == ["grouped heads + " * groups + "causal mask"]
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_reads_the_mask_at_each_replay():
+    q, k, v = (x.cuda() for x in qkv(2, 8, 2, 1, 2000))
+    compiled = torch.compile(grouped, backend=fuse_pass.fused_backend, mode="reduce-overhead")
+    for lengths in [(1, 5), (70, 2000), (900, 3), (1999, 640), (2, 2)]:
+        mask = filled(2000, *lengths).cuda()
+        torch.testing.assert_close(compiled(q, k, v, mask), grouped(q, k, v, mask), atol=0.02, rtol=0.02)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
