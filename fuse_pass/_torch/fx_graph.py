@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fuse_patterns.fx.nodes import aten
+from fuse_patterns.fx.nodes import aten, fake
 
 from . import imports
 from .tensor_meta import tree_leaves
@@ -65,6 +65,13 @@ def faking(values: Any) -> Iterator[None]:
     mode = torch._guards.detect_fake_mode(tree_leaves(values)) or contextlib.nullcontext()
     with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
         yield
+
+
+def evaluate(node: Node) -> Any:
+    """Return the fake value of a call, from those of its arguments."""
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fake)
+    with faking((args, kwargs)):
+        return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def mutated(name: str, targets: Sequence[Node]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ import torch
 from torch.fx import Graph, Node
 
 from fuse_kernels.sizes import channels_last, dimension_order, has_strides, is_dense, same
-from fuse_pass._torch import settings, tensor_meta
-from fuse_pass.rewrite.builder import GraphBuilder, evaluate
+from fuse_pass._torch import fx_graph, settings, tensor_meta
+from fuse_pass.rewrite.builder import GraphBuilder
 from fuse_patterns.fx.nodes import (
     arguments,
     aten,
@@ -110,7 +110,7 @@ class Layout:
             node.target = aten.reshape.default  # which copies if it has to
         old = tensor_meta.tensors_in(fake(node))
         if old and not node.meta.get("unbacked_bindings") and (is_view(node) or not sees_memory(node)):
-            node.meta["val"] = evaluate(node)
+            node.meta["val"] = fx_graph.evaluate(node)
             new = tensor_meta.tensors_in(fake(node))
             if is_view(node) or not all(has_strides(a, b.stride()) for a, b in zip(old, new, strict=True)):
                 builder.stale.update(node.users)

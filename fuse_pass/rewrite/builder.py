@@ -20,12 +20,6 @@ Helper = TypeVar("Helper")
 INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "seq_nr", "partitioner_tag", "custom", "from_node")
 
 
-def evaluate(node: Node) -> Any:
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fake)
-    with fx_graph.faking((args, kwargs)):
-        return node.target(*args, **kwargs)  # type: ignore[operator]
-
-
 def after_views(tensor: torch.Tensor, views: Iterable[View]) -> torch.Tensor:
     with fx_graph.faking(tensor):
         for view in views:
@@ -70,7 +64,7 @@ class GraphBuilder:
         with self.graph.inserting_before(before):
             node = self.graph.call_function(target, args, kwargs)
         node.meta = {key: before.meta[key] for key in INHERITED if key in before.meta}
-        node.meta["val"] = evaluate(node)
+        node.meta["val"] = fx_graph.evaluate(node)
         self.made.append(node)
         return node
 
@@ -122,7 +116,7 @@ class GraphBuilder:
         with self.graph.inserting_before(before):
             node = fx_graph.size_node(self.graph, size)
         while (last := last.next) is not before:
-            last.meta["val"] = evaluate(last)
+            last.meta["val"] = fx_graph.evaluate(last)
         return node
 
     def replace(self, old: Node, new: Node) -> None:

@@ -206,3 +206,16 @@ def two_copies(copy):
 @pytest.mark.parametrize("copy", ["repeat", "power", "ones", "clone"])
 def test_two_copies_of_one_value_are_two_tensors(copy, kernels, pretending):
     check_generated(kernels, pretending, two_copies, copy, force=True)
+
+
+def views_of_a_copy():
+    def fn(k, cos, sin):
+        turned = half_split(rms(k), cos, sin)
+        copy = turned.clone()
+        return turned, copy[0], copy[:1], *copy.chunk(2, -1)
+
+    return fn, store_then("roll")[1][:3]
+
+
+def test_views_of_one_copy_still_share_its_memory(kernels, pretending):
+    check_generated(kernels, pretending, views_of_a_copy, force=True)

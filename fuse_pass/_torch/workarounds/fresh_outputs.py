@@ -8,8 +8,9 @@ import operator
 
 from torch.fx import Graph, Node
 
+from fuse_kernels.sizes import dimension_order, is_dense, same
 from fuse_pass._torch import fx_graph, tensor_meta
-from fuse_patterns.fx.nodes import aten, fake, is_tensor, memory_of, source
+from fuse_patterns.fx.nodes import aten, fake, is_tensor, is_view, memory_of, source
 
 FRESH = "fuse_pass_fresh"
 IN_PLACE_LATER = {
@@ -38,15 +39,42 @@ def keep_apart(graph: Graph) -> None:
     """Copy each marked result that would lie in other memory. This runs before Inductor makes writes in place."""
     output = graph.output_node()
     written = {source(copy) for copy in graph.find_nodes(op="call_function", target=aten.copy_.default)}
-    owners: dict[Node, str] = {}
+    results: list[Node] = list(output.args[0])  # type: ignore[arg-type]
+    sharing: dict[str, list[int]] = {}
     for place, memory in output.meta.get(FRESH, {}).items():
-        results = list(output.args[0])  # type: ignore[arg-type]
-        result = results[place]
-        if _oldest_state(result) in written or owners.setdefault(memory_of(result), memory) != memory:
-            with graph.inserting_after(result), fx_graph.faking(fake(result)):
-                results[place] = graph.call_function(aten.clone.default, (result,))
-                results[place].meta["val"] = fake(result).clone()
+        sharing.setdefault(memory, []).append(place)
+    owners: dict[Node, str] = {}
+    for memory, places in sharing.items():
+        first = results[places[0]]
+        if _oldest_state(first) in written or owners.setdefault(memory_of(first), memory) != memory:
+            with graph.inserting_before(output):
+                for place, view in zip(places, _views_of_a_copy([results[place] for place in places]), strict=True):
+                    results[place] = view
             output.update_arg(0, tuple(results))
+
+
+def _views_of_a_copy(views: list[Node]) -> list[Node]:
+    """Copy the least tensor that they all view, and take the same views of the copy."""
+    ways = list(map(_way_to_memory, views))
+    common = sorted(filter(is_tensor, set.intersection(*ways)))
+    if not common:  # Inductor has put them in different buffers already.
+        return views
+    whole = next(filter(_fills_its_start, reversed(common)), common[0])
+    graph = whole.graph
+    copies = {whole: graph.call_function(aten.clone.default, (whole,))}
+    for node in sorted(node for node in set.union(*ways) if node > whole):
+        copies[node] = graph.node_copy(node, lambda given: copies.get(given, given))
+    for node in copies.values():
+        node.meta["val"] = fx_graph.evaluate(node)
+    return [copies[view] for view in views]
+
+
+def _way_to_memory(node: Node) -> set[Node]:
+    return {node} | (_way_to_memory(source(node)) if is_view(node) else set())
+
+
+def _fills_its_start(node: Node) -> bool:
+    return is_dense(fake(node), dimension_order(fake(node))) and same(fake(node).storage_offset(), 0)
 
 
 def _oldest_state(node: Node) -> Node:

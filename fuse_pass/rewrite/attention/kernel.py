@@ -72,7 +72,7 @@ class KernelSite(Site):
             *(rows(self.q), rows(self.k), rows(self.heads.v)),
             mask,
             blocks,
-            sinks and other([each for each in sinks.trail() if not each.steps][-1]),
+            other([each for each in sinks.trail() if not each.steps][-1]) if sinks else None,
             found.mask.fill if found.mask else 0.0,
             self.scale,
             list(self.tile),

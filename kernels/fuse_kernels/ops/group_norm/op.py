@@ -23,7 +23,7 @@ from fuse_kernels.plan import Plan, constant
 from fuse_kernels.sizes import cdiv, hint, power_of_two
 
 from . import kernels
-from .tiling import choose_tiling, overlaps
+from .tiling import LOAD, choose_tiling, overlaps
 
 LARGE = 2**20  # The memory of a tensor with fewer elements is not worth taking over.
 
@@ -79,7 +79,9 @@ class GroupNorm(Images):
         kept, results = ([tensors[str(store.tensor)] for store in part.stores] for part in (keeping, applying))
         applying = _reading_back(applying, keeping, tensors)
         # A store waits for the load that it is computed from, provided that no two threads load one element.
-        if hint(seen.samples * seen.channels * positions) < LARGE or hint(seen.channels * positions) < 4096:
+        shares_elements = tiling.warps > 1 and tiling.channels * tiling.positions < tiling.warps * LOAD
+        per_sample = hint(seen.channels * positions)
+        if shares_elements or per_sample < 4096 or hint(seen.samples) * per_sample < LARGE:
             spare = []
         over = overwritten([applying], [TILING], tensors, spare)
 
