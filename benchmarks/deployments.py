@@ -1,6 +1,6 @@
 """Two-layer models as they are deployed: dynamic, in training, with a LoRA, offloaded or quantised.
 
-Their target is a tie. Each deployment is a function from a workload to a workload, which the tests use too.
+Each deployment is a function from a workload to a workload, which the tests use too.
 """
 
 from collections.abc import Callable

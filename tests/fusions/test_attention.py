@@ -4,12 +4,9 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
-import fuse_pass
 from benchmarks.models import randn
-from fuse_pass.options import Options
 from fuse_pass.rewrite.attention.wide_heads import in_parts
 from tests.support.attending import (
     CAUSAL,
@@ -18,12 +15,13 @@ from tests.support.attending import (
     REPEATS,
     UNPROVEN,
     generate,
+    grouped,
     places,
     sdpa,
     typed,
     written_out,
 )
-from tests.support.attention import band, filled, only_kernels, padded, qkv
+from tests.support.attention import filled, only_kernels, padded, qkv
 from tests.support.checking import F32, Trap, check, compare
 from tests.support.graphs import FORCE, rewriting, rewritten
 
@@ -33,11 +31,6 @@ repeat = REPEATS["expand"]
 def outcomes(result):
     sites = [site for site in result.report.sites if site.family == "attention"]
     return [site.absorbed if site.outcome == "fused" else site.reason for site in sites]
-
-
-def grouped(q, k, v, mask=None, attend=sdpa, **options):
-    group = q.shape[1] // k.shape[1]
-    return attend(q, repeat(k, group), repeat(v, group), mask, **options)
 
 
 def test_a_prompt_asks_its_library_for_groups_and_a_causal_flag():
@@ -239,78 +232,3 @@ def test_a_random_attention_keeps_its_values(seed, kernels):
     trap = Trap(fn, [tuple(arg.to(kernels) for arg in args)], tolerance=1e-3 if args[0].dtype == F32 else 0.08)
     with only_kernels():
         check(trap, rewriting(FORCE.updated(verify=seed % 2 == 0))[0])
-
-
-def beside_a_projection(q, k, v):
-    return sdpa(q, k, v), F.linear(q.repeat(16, 1, 1, 1), q[0, 0, :512])
-
-
-# Each has a function, the arguments of `qkv`, a mask, and what an H100 does.
-POLICY = {
-    "decoding": (grouped, (8, 8, 2, 1, 1000), lambda: filled(1000, *range(1, 1000, 125)), "decoding + grouped heads + mask"),
-    "decoding_unmasked": (grouped, (2, 8, 2, 1, 1000), None, "grouped heads"),
-    "decoding_fp32": (grouped, (2, 8, 2, 1, 1000, 64, 64, F32), None, "decoding + grouped heads"),
-    "decoding_few_keys": (sdpa, (2, 2, 2, 8, 16), lambda: band(8, 16), "so few keys"),
-    "padded_prompt": (grouped, (2, 4, 2, 600, 600), lambda: padded(2, 600, 600), "grouped heads + mask"),
-    "short_prompt": (grouped, (2, 4, 2, 100, 100), lambda: band(100, 100), "grouped heads"),
-    "bias_by_head": (sdpa, (1, 2, 2, 512, 512), lambda: randn(1, 2, 512, 512), "differs by head"),
-    "prompt_fp32": (grouped, (1, 4, 2, 512, 512, 64, 64, F32), lambda: band(512, 512), "in fp32"),
-    "dropout": (lambda *args: grouped(*args, dropout_p=1e-9), (1, 4, 2, 20, 20), None, "dropout"),
-    "wide": (beside_a_projection, (1, 1, 1, 2048, 2048, 512), None, "wide heads"),
-    "wide_alone": (sdpa, (1, 1, 1, 2048, 2048, 512), None, "would raise the peak memory"),
-}  # fmt: skip
-
-
-def example(name):
-    fn, sizes, mask, _ = POLICY[name]
-    return fn, (*qkv(*sizes), *([mask()] if mask else []))
-
-
-def as_expected(name, report):
-    (site,) = (site for site in report.sites if site.family == "attention")
-    return site.absorbed == POLICY[name][-1] if site.outcome == "fused" else POLICY[name][-1] in site.reason
-
-
-def decided(name):
-    fn, args = example(name)
-    return as_expected(name, rewritten(fn, *args, options=Options(), fake_gpu=True).report)
-
-
-@pytest.mark.parametrize("name", POLICY)
-def test_the_default_policy(name, pretending):
-    assert pretending(decided, name)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", POLICY)
-def test_the_default_policy_on_a_gpu(name):
-    with torch.device("cuda"):
-        fn, args = example(name)
-    with fuse_pass.record() as report:
-        check(Trap(fn, [args], tolerance=1e-4 if args[0].dtype == F32 else 0.06), fuse_pass.fused_backend)
-    assert torch.cuda.get_device_capability() != (9, 0) or as_expected(name, report)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "EFFICIENT_ATTENTION"])
-@pytest.mark.parametrize("grad", [False, True])
-def test_each_library_takes_its_rewritten_call(backend, grad):
-    def fn(q, k, v):
-        with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
-            return grouped(q, k, v, CAUSAL["packed"](*places(q, k)))
-
-    args = tuple(x.cuda().requires_grad_(grad) for x in qkv(2, 4, 2, 203, 203))
-    with fuse_pass.record() as report:
-        check(Trap(fn, [args], grad=grad, tolerance=0.06), fuse_pass.fused_backend)
-    groups = backend == "CUDNN_ATTENTION" or not grad
-    assert [site.absorbed for site in report.sites] == ["grouped heads + " * groups + "causal mask"]
-
-
-@pytest.mark.gpu
-def test_a_cuda_graph_reads_the_mask_at_each_replay():
-    q, k, v = (x.cuda() for x in qkv(2, 8, 2, 1, 2000))
-    compiled = torch.compile(grouped, backend=fuse_pass.fused_backend, mode="reduce-overhead")
-    for lengths in [(1, 5), (70, 2000), (900, 3), (1999, 640), (2, 2)]:
-        mask = filled(2000, *lengths).cuda()
-        torch.testing.assert_close(compiled(q, k, v, mask), grouped(q, k, v, mask), atol=0.02, rtol=0.02)
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

@@ -117,3 +117,8 @@ def generate(seed):
 
     described = f"{[x.shape for x in inputs]} {dtype} {repeat_k} {repeat_v} {rule} {padded=} {form}"
     return fn, (*inputs, padding, torch.randn(key_heads * group).to(dtype)), described
+
+
+def grouped(q, k, v, mask=None, attend=sdpa, **options):
+    group = q.shape[1] // k.shape[1]
+    return attend(q, *(REPEATS["expand"](x, group) for x in (k, v)), mask, **options)
