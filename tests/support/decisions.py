@@ -21,7 +21,7 @@ GROUPS = {
     "shapes": SHAPES | ROW_SHAPES,
     "sweep": CASES,
 }
-ON_THE_CPU = {"gpt_oss"}  # It makes a real tensor as it is traced, so it is small and forced.
+ON_THE_CPU = {"gpt_oss", "llama_8b_generate_batch"}  # They need real tensors, so they are small and forced.
 
 
 def on_fake_gpu(work):
