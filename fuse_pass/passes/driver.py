@@ -142,6 +142,8 @@ class _Driver:
         first = len(self.builder.made)
         olds, news = zip(*site.emit(self.builder), strict=True)
         self.log.rewritten(site, self.builder.made[first:])
+        if site.is_final:
+            self.claimed.update(self.builder.made[first:])
         if self.options.verify:
             names = dict.fromkeys(f"the {family} site at {source_line(node)}" for family, node in site.anchors)
             news = tuple(checked(self.builder, " or ".join(names), self.options.exact, olds, news))

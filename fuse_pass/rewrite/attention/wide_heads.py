@@ -21,6 +21,7 @@ class WideSite(Site):
     """The queries are taken in parts, so that the scores of one part fit in `room` bytes."""
 
     description = "wide heads"
+    is_final = True
 
     def __init__(self, found: Found, room: int) -> None:
         self.found, self.nodes = found, found.nodes
