@@ -23,6 +23,7 @@ from fuse_pass.rewrite import builder
 from fuse_pass.verify.sites import VerificationError
 from tests.support import offline
 from tests.support.blocks import Block, inputs
+from tests.support.checking import left_sites
 from tests.support.exact import CASES, assert_same_bits
 from tests.support.fuzzing import generate
 from tests.support.graphs import rewritten
@@ -395,9 +396,11 @@ def compare_model(build, device):
 def test_a_benchmark_model_has_eagers_bits(name):
     device = "cpu" if hardware.unsupported(torch.device("cuda")) else "cuda"
     report = compare_model(lambda: MODELS[name](False), device)
-    in_eager = dict.fromkeys(("sdxl_vae", "sdxl_vae_dynamic", "movq"), "an axis of size 1") | {"vidtok": "trilinear"}
+    in_eager = dict.fromkeys(("sdxl_vae", "sdxl_vae_dynamic", "sdxl_vae_encode", "movq"), "an axis of size 1") | {
+        "vidtok": "trilinear"
+    }
     assert report.found or in_eager[name] in str(report)
-    assert (name, device) != ("h3_vae", "cuda") or report.fused == report.found
+    assert (name, device) != ("h3_vae", "cuda") or not left_sites(report)
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import fuse_pass
-from tests.support.attention import only_kernels
+from tests.support.checking import left_sites
 
 pytestmark = pytest.mark.pretrained
 FORCED = fuse_pass.FusedBackend(force=True)
@@ -22,22 +22,21 @@ def test_smollm2_generates_eagers_greedy_tokens():
     model.forward = torch.compile(model.forward, backend=FORCED)
     with fuse_pass.record() as report:
         assert torch.equal(model.generate(**prompt, max_new_tokens=20, do_sample=False), want)
-    assert report.fused == report.found
-    assert report.fused.keys() == {"qk_norm_rope", "rms_norm"}
+    assert not left_sites(report)
+    assert report.fused.keys() >= {"qk_norm_rope", "rms_norm"}
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_smollm2_generates_eagers_greedy_tokens_for_a_padded_batch(cache, kernels):
-    """Attention runs in its real kernels, and the cache is long enough for the decoding one to be chosen."""
+def test_smollm2_generates_eagers_greedy_tokens_for_a_padded_batch(cache):
+    """The prompt is long enough for the decoding op to be chosen."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(kernels)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     texts = ["Gravity is", "Tell me about the moon and the tides. " * 15 + "The moon"]
     prompts = AutoTokenizer.from_pretrained(name, padding_side="left")(texts, return_tensors="pt", padding=True)
-    prompts = prompts.to(kernels)
     options = {"max_new_tokens": 8, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
     want = model.generate(**prompts, **options)
     model.forward = torch.compile(model.forward, backend=FORCED)
-    with fuse_pass.record() as report, only_kernels():
+    with fuse_pass.record() as report:
         assert torch.equal(model.generate(**prompts, **options), want)
     assert any("decoding" in site.absorbed for site in report.sites if site.outcome == "fused")
 

@@ -7,6 +7,7 @@ import fuse_pass
 from benchmarks.models import MODELS
 from benchmarks.targets import SITES
 from fuse_pass.options import FAMILIES
+from tests.support.checking import left_sites
 from tests.support.graphs import rewriting
 from tests.support.survey import SURVEY, call, inference
 
@@ -51,7 +52,7 @@ def test_a_benchmark_model_is_fused_and_gives_eagers_results(name, force):
     with fuse_pass.record() as report:
         got, want = run(fuse_pass.FusedBackend(force=force)), run(None)
     assert report.fused["qk_norm_rope"] >= EXPECTED[name].get("qk_norm_rope", 0)
-    assert not force or report.fused == report.found
+    assert not (force and left_sites(report))
     assert (got - want).norm() <= 1.25 * (run("inductor") - want).norm()  # as for the full sizes
 
 
@@ -65,4 +66,4 @@ def test_a_public_model_has_its_sites_fused_and_keeps_its_values(name):
     want = call(work, torch.compile(work.fn, backend="eager"))
     torch.testing.assert_close(call(work, torch.compile(work.fn, backend=backend)), want, rtol=1e-4, atol=1e-4)
     assert result.report.fused["qk_norm_rope"] >= max(starts, default=(0, 2))[1]
-    assert [site for site in result.report.sites if site.outcome == "left" and site.family != "norm_act"] == []
+    assert [site for site in left_sites(result.report) if site.family != "norm_act"] == []

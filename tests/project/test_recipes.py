@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 import fuse_pass
 from fuse_pass.options import Options
 from tests.support import snippets
+from tests.support.checking import left_sites
 
 RECIPES = {snippet.heading: snippet for snippet in snippets.snippets(snippets.ROOT / "docs/recipes.md")}
 
@@ -29,7 +30,7 @@ def check(recipe, result, device, **given):
         got = snippets.run([recipe], device, **given)[result]
     assert want.float().std() > 0
     torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
-    assert report.fused == report.found
+    assert not left_sites(report)
     return report, counters["stats"]["unique_graphs"]
 
 

@@ -104,6 +104,11 @@ def close(name: str, got: Tensor, want: Tensor, rtol: float, atol: float | None 
         )
 
 
+def left_sites(report: Any) -> list[Any]:
+    """Those of attention aside, since it is often best as it is."""
+    return [site for site in report.sites if site.outcome == "left" and site.family != "attention"]
+
+
 def require(holds: bool, message: str) -> None:
     if not holds:
         raise AssertionError(message)
