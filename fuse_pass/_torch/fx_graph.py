@@ -36,6 +36,7 @@ def differentiated_nodes(graph: Graph) -> set[Node]:
 
     Such a node depends on an input that requires a gradient, and its call is the first with the sequence number of a
     backward node: calls under `no_grad` repeat the last number. In a subgraph, with no backward pass, all nodes count.
+    So do those under activation checkpointing, which the backward pass must be able to compute again.
     """
     backward = backward_nodes(graph)
     inputs = graph.find_nodes(op="placeholder")
@@ -47,7 +48,7 @@ def differentiated_nodes(graph: Graph) -> set[Node]:
             trained.add(node)
     numbers = {node.meta.get("seq_nr") for node in backward}
     first_calls = {node.meta.get("seq_nr"): call_of(node) for node in reversed(graph.nodes) if node not in backward}
-    return {
+    return {node for node in graph.nodes if "recompute" in node.meta} | {
         node
         for node in trained - backward
         if (number := node.meta.get("seq_nr")) is None or (number in numbers and first_calls[number] == call_of(node))

@@ -21,7 +21,7 @@ from tests.support.attending import (
     typed,
     written_out,
 )
-from tests.support.attention import filled, only_kernels, padded, qkv
+from tests.support.attention import band, filled, only_kernels, padded, qkv
 from tests.support.checking import F32, Trap, check, compare
 from tests.support.graphs import FORCE, rewriting, rewritten
 
@@ -130,8 +130,8 @@ def test_layers_share_one_summary_of_a_mask():
         rewritten(fn, *qkv(2, 4, 2, 1, 200), filled(200, 10, 150)).text,
         """\
 t0 = visible_blocks(in0, -inf, 16, 64)
-t1 = attention(in1, in2, in3, in0, t0, None, -inf, 0.125, [16, 64, 4, 3], [0, 1, 2, 3])
-t2 = attention(t1, in3, in2, in0, t0, None, -inf, 0.125, [16, 64, 4, 3], [0, 1, 2, 3])
+t1 = attention(in1, in2, in3, in0, t0, None, [], -inf, 0.125, [16, 64, 4, 3], [0, 1, 2, 3])
+t2 = attention(t1, in3, in2, in0, t0, None, [], -inf, 0.125, [16, 64, 4, 3], [0, 1, 2, 3])
 return t2""",
     )
 
@@ -150,7 +150,7 @@ t1 = scalar_tensor(0, dtype=torch.float32)
 t2 = where(in0, t1, t0)
 t3 = convert_element_type(t2, torch.bfloat16)
 t4 = visible_blocks(t3, -inf, 128, 64)
-t5 = attention(in2, in3, in4, t3, t4, in1, -inf, 1.0, [128, 64, 4, 3], [0, 2, 1, 3], score='bf16(bf16(bf16(tanh(bf16(bf16(bf16(s) * 0.125) / 5.0))) * 5.0) + bias)', nan_if_empty=True)
+t5 = attention(in2, in3, in4, t3, t4, in1, [], -inf, 1.0, [128, 64, 4, 3], [0, 2, 1, 3], score='bf16(bf16(bf16(tanh(bf16(bf16(bf16(s) * 0.125) / 5.0))) * 5.0) + bias)', nan_if_empty=True)
 t6 = permute(t5, [0, 2, 1, 3])
 t7 = clone(t6, memory_format=torch.contiguous_format)
 t8 = view(t7, [2, 40, 256])
@@ -168,6 +168,10 @@ WRITTEN_OUT = {
     "added": written_out,
     "replaced": lambda *args: written_out(*args, fill=-1e9),
     "rows_of_nan": lambda *args: written_out(*args, fill=-math.inf),
+    "subtracted": lambda q, k, v, mask: (q @ k.mT / 8 - 1e9 * (~mask).to(q)).softmax(-1) @ v,
+    "rounded_fill": lambda q, k, v, mask: written_out(
+        4 * q, k, v, torch.zeros_like(mask).to(q).masked_fill(~mask, -1e4)
+    ),
     "three_axes": in_three_axes,
     "einsum": lambda q, k, v, mask: torch.einsum(
         "bhij,bhjd->bhid", (torch.einsum("bhid,bhjd->bhij", q / 8, k) + mask.to(q).log()).softmax(-1), v
@@ -185,12 +189,28 @@ def test_written_out_attention_keeps_its_rows_that_see_nothing(name, queries):
     assert "bmm" not in result.work
 
 
+def test_a_dynamic_scale_is_read_at_each_call_and_no_length_is_guarded():
+    def fn(q, k, v, mask, scale):
+        torch._check(q.shape[1] == 2 and q.shape[3] == v.shape[3] == 16)
+        return ((q @ k.mT * scale - 1e9 * (1 - mask)).softmax(-1) @ v).flatten(2)
+
+    def arguments(length, scale):
+        q, k, v = qkv(2, 2, 2, length, length, 16, dtype=F32)
+        return q, k, v, band(length, length).float(), scale
+
+    backend, result = rewriting()
+    calls = [arguments(*each) for each in [(20, 0.3), (33, 0.1), (70, 0.2)]]
+    check(Trap(fn, calls, compile_kwargs={"dynamic": True}, one_graph=True), backend)
+    assert outcomes(result) == ["written out + mask"]
+
+
 def around(change):
     return lambda q, k, v, other: change(q @ k.mT / 8, other) @ v
 
 
 NEAR_MISSES = {
     "over_the_queries": (around(lambda s, _: s.softmax(-2)), None),
+    "other_rows": (around(lambda s, _: s.view(4, 20, 10).softmax(-1).view(s.shape)), None),
     "no_softmax": (around(lambda s, _: s.sigmoid()), None),
     "scaled_weights": (around(lambda s, other: s.softmax(-1) * other), None),
     "first_column_dropped": (around(lambda s, other: torch.cat([s, other[..., :1]], -1).softmax(-1)[..., 1:]), None),

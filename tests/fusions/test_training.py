@@ -16,7 +16,7 @@ from fuse_pass.options import Options
 from fuse_pass.passes import driver
 from tests.support.attending import CAUSAL, REPEATS, places, sdpa
 from tests.support.attention import padded, qkv
-from tests.support.checking import F32, Trap, check
+from tests.support.checking import F32, Trap, check, compare
 
 FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -62,6 +62,27 @@ def test_a_mask_from_data_stays_in_both():
     assert trained(fn, q, *learning(k), v, padded(2, 1, 200))[1] == [(2, True), (2, True)]
 
 
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("in_the_graph", [False, True])
+def test_a_cache_may_be_overwritten_before_the_backward_pass(in_the_graph, where):
+    def step(q, keys, values):
+        result = causal(q, keys, values)
+        keys[:, :, : 10 * in_the_graph] = 3
+        return result
+
+    def gradient(fn):
+        torch.manual_seed(0)
+        q, keys, values = (x.to(where) for x in qkv(1, 6, 2, 20, 20))
+        result = fn(*learning(q), keys, values)
+        values.zero_()
+        return torch.autograd.grad(result, q, torch.ones_like(result))[0]
+
+    with fuse_pass.record() as report:
+        got = gradient(torch.compile(step, backend=fuse_pass.FusedBackend(force=True)))
+    compare("gradient", got, gradient(step), 0.05)
+    assert report.fused == {"attention": 1}
+
+
 class ClipsGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -92,18 +113,19 @@ def test_the_whole_backend_gives_eagers_gradients_under_checkpointing(name):
 
 
 def test_only_what_needs_no_gradient_is_fused_by_default(monkeypatch):
-    """The first norm has frozen inputs, and the second is computed without gradients."""
+    """The first norm has frozen inputs, and the second is computed without gradients. The third is checkpointed."""
 
     def fn(x, frozen, weight):
         y = F.linear(rms(x) * frozen, weight)
         with torch.no_grad():
             target = F.linear(rms(y) * frozen, weight)
-        return F.linear(rms(y + 1) * frozen, weight) - target
+        recomputed = checkpoint(lambda x: F.linear(rms(x) * frozen, weight), x + 1, use_reentrant=False)
+        return F.linear(rms(y + 1) * frozen, weight) - target + recomputed
 
     decide = driver.decide
     monkeypatch.setattr(hardware, "unsupported", lambda _: "no GPU")
     monkeypatch.setattr(driver, "decide", lambda cost, name, _, backward: decide(cost, name, not backward, backward))
     x, frozen, weight = (randn(*shape, dtype=F32) for shape in ((6, 64), (64,), (64, 64)))
     report, _ = trained(fn, x, frozen, *learning(weight / 8), force=False)
-    assert [site.outcome for site in report.sites] == ["fused", "fused", "left"]
+    assert [site.outcome for site in report.sites] == ["fused", "fused", "left", "left"]
     assert "gradients are wanted" in report.sites[2].reason

@@ -23,11 +23,11 @@ def decoding_step():
 
 
 def sinks_and_cap():
-    def attend(q, k, v, mask, sinks):
+    def attend(q, k, v, mask, sinks, cap):
         k, v = (REPEATS["expand"](x, 2) for x in (k, v))
-        return written_out(q, k, v, mask, cap=4.0, sinks=sinks).transpose(1, 2).flatten(2)
+        return written_out(q, k, v, mask, cap=cap.float(), sinks=sinks).transpose(1, 2).flatten(2)
 
-    return attend, (*qkv(2, 2, 1, 150, 150), padded(2, 150, 150), randn(2))
+    return attend, (*qkv(2, 2, 1, 150, 150), padded(2, 150, 150), randn(2), torch.tensor(4.0))
 
 
 @pytest.mark.parametrize("build", [decoding_step, sinks_and_cap])

@@ -48,6 +48,7 @@ CAUSAL = {
     "not_triu": lambda i, j: ~ones(i, j).triu(1),
     "minus_infinity": lambda i, j: torch.full((len(i), len(j)), -math.inf, device=i.device).triu(1),
     "one_minus": lambda i, j: (1.0 - (j < i + 1).float()) * torch.finfo(F16).min,
+    "literals": lambda i, j: torch.where(j <= i, *(torch.tensor(fill, device=i.device) for fill in (0.0, -math.inf))),
     "packed": with_packed_sequences,
     "long_window": lambda i, j: (j <= i) & (i - j < len(j)),
 }
@@ -66,6 +67,7 @@ UNPROVEN = {
     "restarting": lambda i, j: (j <= i) & ((s := (torch.diff(j % 7, prepend=j[:1] - 1) != 1).cumsum(0))[i] == s[j]),
     "mild_fill": lambda i, j: (j > i) * -2.0,
     "truths_as_a_bias": lambda i, j: (j <= i).float(),
+    "overflowing_int32": lambda i, j: j.int() * 2**28 <= i.int() * 2**28,
     "overflowing": lambda i, j: (j * 20).to(torch.int8) <= (i * 20).to(torch.int8),
 }
 
@@ -77,7 +79,7 @@ def typed(mask, like):
 def written_out(q, k, v, mask=None, fill=None, cap=None, sinks=None):
     """With a `fill`, it replaces the hidden scores. Otherwise the mask is added."""
     scores = q @ k.mT * q.shape[-1] ** -0.5
-    if cap:
+    if cap is not None:
         scores = torch.tanh(scores / cap) * cap
     if mask is not None and fill is not None:
         scores = scores.masked_fill(~mask, fill)

@@ -40,12 +40,14 @@ def slopes(heads, queries, keys):
     return bias.masked_fill(~band(queries, keys, keys // 2), -math.inf).to(BF16)
 
 
-def attention(q, k, v, mask=None, sinks=None, fill=-math.inf, large=False, tile=None, **options):
+def attention(q, k, v, mask=None, sinks=None, fill=-math.inf, large=False, tile=None, scalars=(), **options):
     width = max(q.shape[3], v.shape[3])
     tile = list(tile or choose_tile(q.shape[2], q.shape[1] // k.shape[1], width, q.itemsize, large))
     summary = None if mask is None else VisibleBlocks(mask, fill, *tile[:2])
     (blocks,) = [None] if mask is None else summary.outputs() if mask.is_meta else summary.run_reference()
-    return Attention(q, k, v, mask, blocks, sinks, fill, q.shape[3] ** -0.5, tile, [0, 2, 1, 3], **options)
+    return Attention(
+        q, k, v, mask, blocks, sinks, list(scalars), fill, q.shape[3] ** -0.5, tile, [0, 2, 1, 3], **options
+    )
 
 
 def summary_of(op):
@@ -84,6 +86,9 @@ ATTENTIONS = {
     "prompt_widest": lambda: attention(*qkv(1, 2, 1, 140, 200, 256), slopes(1, 140, 200).float(), large=True),
     "prompt_keys_only": lambda: attention(*qkv(2, 2, 2, 100, 300, 40), filled(300, 300, 190), tiled=True),
     "prompt_unmasked_capped": lambda: attention(*qkv(1, 2, 1, 70, 150, 256), score=CAPPED),
+    "prompt_scalars": lambda: attention(
+        *qkv(1, 1, 1, 70, 70), scalars=torch.rand(2).double(), score="s * c0 / c1 + bias"
+    ),
     "prompt_finite_fill": lambda: attention(*qkv(2, 1, 1, 200, 200), padded(2, 200, 200), fill=LEAST, score=ROUNDED),
     "prompt_replacing_fill": lambda: attention(
         *qkv(2, 1, 1, 200, 200), padded(2, 200, 200), fill=-1e9, score="where(bias, bias, s)", nan_if_empty=True

@@ -52,20 +52,23 @@ class KernelSite(Site):
         if not all(isinstance(size, int) for size in (self.found.shape[1], self.k.shape[1], *self.found.widths)):
             return "its heads are symbolic in number or in width"
         with fx_graph.faking(fake(self.found.result)):
-            reason = self._op(stand_in, stand_in, summarised).unsupported()
+            reason = self._op(stand_in, stand_in, summarised, fake).unsupported()
         return reason or costs.estimate(self.found, self.heads, costs.drawback_of_kernel(self.found, self.heads))
 
     def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
-        old = self.found.result
+        old, device = self.found.result, fake(self.found.result).device
         op = self._op(
             lambda operand: in_rows(builder, old, operand),
             lambda operand: emitted(builder, old, operand),
             lambda mask: builder.shared(_Summaries).of(old, mask, *self.tile[:2]),
+            lambda scalar: scalar if fake(scalar).device == device else builder.on_device(old, scalar, device),
         )
         (new,) = builder.call_op(old, op)
         return [(old, builder.moved(old, new, simplified([View("reshape", fake(new).shape, fake(old).shape)])))]
 
-    def _op(self, rows: Callable[[Operand], Any], other: Callable[[Operand], Any], summarised: Any) -> Attention:
+    def _op(
+        self, rows: Callable[[Operand], Any], other: Callable[[Operand], Any], summarised: Any, scalar: Any
+    ) -> Attention:
         found, sinks = self.found, self.found.sinks
         mask, blocks = summarised(found.mask) if found.mask else (None, None)
         return Attention(
@@ -73,6 +76,7 @@ class KernelSite(Site):
             mask,
             blocks,
             other([each for each in sinks.trail() if not each.steps][-1]) if sinks else None,
+            list(map(scalar, found.scalars)),
             found.mask.fill if found.mask else 0.0,
             self.scale,
             list(self.tile),

@@ -32,10 +32,17 @@ class _Registers:
         return parameter.args[0]
 
 
-def device_function(value: Value, parameters: Sequence[Value]) -> Any:
-    """The function takes and returns two-dimensional tiles in fp32. Its name has a hash of its text."""
+def device_function(value: Value, parameters: Sequence[Value], scalars: Sequence[Value]) -> Any:
+    """The function takes two-dimensional tiles in fp32, and then a tuple of pointers to the `scalars`.
+
+    Its name has a hash of its text.
+    """
     registers: Any = _Registers()
+    for place, scalar in enumerate(scalars):
+        registers.source.line(
+            f"{registers.load(scalar)} = tl.load(scalars[{place}]).to(tl.float32) + tl.zeros((1, 1), tl.float32)"
+        )
     registers.source.line(f"return {Arithmetic(registers).typed(value, torch.float32)}")
-    text = "\n".join([f"({', '.join(map(registers.load, parameters))}):", *registers.source.lines, ""])
+    text = "\n".join([f"({', '.join(map(registers.load, parameters))}, scalars):", *registers.source.lines, ""])
     name = f"pointwise_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
     return compiled(name, f"def {name}{text}")

@@ -8,12 +8,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from fuse_kernels.ir.nodes import Var, walk
-from fuse_kernels.ir.primitives import UNARY
+from fuse_kernels.ir.nodes import CONVERSIONS, Var, walk
 from fuse_kernels.ir.text import parse_function
-from fuse_kernels.ops.attention.op import BIAS, PLAIN, S
+from fuse_kernels.ops.attention.op import PLAIN, parameters
 from fuse_kernels.sizes import Size, same, spans
-from fuse_patterns.fx.nodes import arguments, aten, fake, output
+from fuse_patterns.fx.nodes import arguments, aten, fake, output, without_noops
 from fuse_patterns.region.index_maps import broadcast
 
 from .masks import Mask
@@ -24,6 +23,7 @@ CUDNN, EFFICIENT, FLASH, FLASH_ON_CPU = (
     for name in ("cudnn_attention", "efficient_attention", "flash_attention", "flash_attention_for_cpu")
 )
 MASK_NAMES = {CUDNN: "attn_bias", EFFICIENT: "attn_bias", FLASH: "attn_mask", FLASH_ON_CPU: "attn_mask"}  # by operator
+LINEAR = ("load", "number", "add", "sub", "mul", "div", "neg", "where", *CONVERSIONS)
 AXES = {"query": ("query", "lane"), "key": ("key", "lane"), "value": ("key", "lane")}  # by argument
 
 
@@ -42,6 +42,7 @@ class Found:
     is_causal: bool = False
     scale: float = 1.0
     score: str = PLAIN
+    scalars: tuple[Node, ...] = ()
     sinks: Operand | None = None
     nan_if_empty: bool = False
 
@@ -62,9 +63,14 @@ class Found:
     @property
     def is_capped(self) -> bool:
         """Say whether the scores go through a function that no library computes, as `tanh` is."""
-        return any(
-            part.op in UNARY or part.op in ("min", "max") for part in walk([parse_function(self.score, [S, BIAS])])
-        )
+        score = parse_function(self.score, parameters(len(self.scalars)))
+        return any(part.op not in LINEAR for part in walk([score]))
+
+    def backward_calls(self) -> list[Node]:
+        call: Any = self.operator
+        target = getattr(aten, f"{call.target.overloadpacket.__name__}_backward").default
+        found = call.graph.find_nodes(op="call_function", target=target)
+        return [each for each in found if without_noops(arguments(each)["logsumexp"]) is output(call, 1)]
 
 
 def axes_of(shape: Sequence[Size], *last: str) -> tuple[Var, ...]:

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import torch
 from torch.fx import Node
 
+from fuse_kernels._torch.state import number_in
 from fuse_kernels.ir.nodes import Index, Var, substitute
-from fuse_kernels.sizes import Size, size_key
+from fuse_kernels.sizes import Size, hint, size_key, surely
 from fuse_patterns.fx.nodes import arguments, aten, depends_on_data, fake, is_cast, is_tensor, prims, source
 from fuse_patterns.region.index_maps import At, broadcast, gathered, is_move, origin
 from fuse_patterns.region.index_ranges import Ranges, Split, Unsupported, pieces, whole
@@ -82,7 +83,8 @@ class KnownValues:
         if node.op == "get_attr":
             held = operator.attrgetter(str(node.target))(node.graph.owning_module)
             is_literal = all(user.target is aten.lift_fresh_copy.default for user in node.users)  # and no weight
-            return self.at(held.item(), ()) if is_literal and type(held) is torch.Tensor and not held.ndim else None
+            readable = is_literal and type(held) is torch.Tensor and not held.ndim
+            return self.at(number_in(held.dtype, held), ()) if readable else None
         if node.op != "call_function":
             return None
         if node.target is aten.index.Tensor and (constant := self.throughout(source(node))) is not None:
@@ -160,22 +162,23 @@ def _float(value: Known) -> float | None:
 
 
 def _in_dtype(value: Known, dtype: torch.dtype) -> Known:
-    """A float is not rounded, unless it overflows. Narrow integers may overflow too, so only 0 and 1 are kept."""
+    """Round a float, and forget an integer that may overflow. Sizes are taken to stay far below 2^63."""
     number = _float(value)
     if dtype == torch.bool:
-        return None if number is None or 0 < abs(number) < 1 else TRUE if number else FALSE
+        return None if number is None else TRUE if number else FALSE
     if not dtype.is_floating_point:
         if dtype in (torch.int32, torch.int64) and isinstance(value, Index):
-            return value
+            ends = [hint(end) if dtype == torch.int64 else end for end in value.bounds() or ()]
+            most = 2**48 if dtype == torch.int64 else 2**30
+            return value if all(surely(-most < end) and surely(end < most) for end in ends) else None
         return {0.0: FALSE, 1.0: TRUE}.get(number) if not dtype.is_complex else None  # type: ignore[arg-type]
     if number is None or math.isnan(number) or dtype.itemsize < 2:
         return None
-    limits = torch.finfo(dtype)
-    return math.copysign(math.inf, number) if abs(number) >= limits.max * (1 + limits.eps / 4) else number
+    return number_in(dtype, number)
 
 
 def _of_floats(name: str, a: float | None, b: float | None) -> Known:
-    """Answer only where no rounding of the operands or of the result can matter."""
+    """Answer only where the precision of the arithmetic cannot matter."""
     if a is None or b is None or name == "div":
         return None
     if name in ("add", "sub", "mul"):

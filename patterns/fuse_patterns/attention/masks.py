@@ -16,7 +16,6 @@ from .known_values import FALSE, TRUE, KnownValues
 from .operands import Operand
 
 NEGATIONS = (aten.bitwise_not.default, aten.logical_not.default)
-LARGEST_FILL = -1e4  # The rounding of a fill this low changes no weight.
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Mask:
             inverted = sides[1] == 0
             zero, fill = sides[::-1] if inverted else sides
             truths = Operand(condition, broadcast(operand.index, condition), operand.axes)
-            if zero == 0 and fill is not None and fill <= LARGEST_FILL and keys in truths.used:
+            if zero == 0 and fill is not None and fill < 0 and keys in truths.used:
                 return Mask(truths, fill, inverted).earliest()
         return mask
 

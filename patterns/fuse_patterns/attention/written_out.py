@@ -1,6 +1,7 @@
 """Attention that is written out as two batched products around a softmax."""
 
 import itertools
+import math
 import operator
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from torch.fx import Node
 from fuse_kernels.ir.nodes import Index, Value, Var, number
 from fuse_kernels.ir.primitives import ROUNDINGS
 from fuse_kernels.ir.text import text_of_function
-from fuse_kernels.ops.attention.op import BIAS, S
+from fuse_kernels.ops.attention.op import BIAS, S, parameters
 from fuse_kernels.sizes import Size, same, same_shape, surely
 from fuse_patterns.fx.nodes import (
     arguments,
@@ -30,7 +31,7 @@ from fuse_patterns.region.index_maps import At, broadcast
 
 from .found import Found, axes_of
 from .known_values import KnownValues
-from .masks import LARGEST_FILL, Mask
+from .masks import Mask
 from .operands import Operand, operand_of
 
 LONGEST = 16  # steps from the first product to the softmax
@@ -57,6 +58,7 @@ class _Matcher:
     def __init__(self, product: Node) -> None:
         self.product, self.nodes, self.values = product, {product}, KnownValues()
         self.masks: list[tuple[Node, Node, float | None, bool]] = []  # Each is a step, its mask, fill and inversion.
+        self.scalars: list[Node] = []
         self.obstacle: str | None = None
 
     def found(self) -> Found:
@@ -79,7 +81,9 @@ class _Matcher:
         shapes = [fake(each).shape for each in sorted(self.nodes) if is_tensor(each) and not _keeps_order(each)]
         frames = [shape[:-2] for shape in shapes if len(shape) != 3]
         samples, heads = frames[0] if frames and len(frames[0]) == 2 else (batch, 1)
-        in_rows = all(len(shape) > 2 and same(shape[-2], queries) for shape in shapes)
+        in_rows = all(
+            len(each) > 2 and same_shape((math.prod(each[:-2]), each[-2]), (batch, queries)) for each in shapes
+        )
         if not (in_rows and all(same_shape(frame, (samples, heads)) for frame in frames)):
             raise _Differs
         sample, head, query, key = axes = axes_of((samples, heads, queries, keys), "query", "key")
@@ -93,7 +97,8 @@ class _Matcher:
 
         mask = None
         for step, given, fill, inverted in self.masks[:1]:
-            mask = Mask(operand(given, fake(step).ndim, *axes[2:]))
+            sign = (-1,) * (step.target is aten.sub.Tensor)
+            mask = Mask(replace(operand(given, fake(step).ndim, *axes[2:]), steps=sign))
             mask = mask if fill is None else replace(mask, fill=fill, inverted=inverted)
         if used_outside(self.nodes - {self.product}, self.nodes):
             self.obstacle = "its scores or weights have another user, so they must be written"
@@ -106,7 +111,8 @@ class _Matcher:
             operand(v, 3, key, value_lane),
             mask,
             obstacle=self.obstacle,
-            score=text_of_function(score, [S, BIAS]),
+            score=text_of_function(score, parameters(len(self.scalars))),
+            scalars=tuple(self.scalars),
             sinks=sinks and operand(sinks, fake(sinks).ndim, query, Var("sink", 1)),
             nan_if_empty=not guarded,
         )
@@ -173,7 +179,7 @@ class _Matcher:
         """Return the scores, from which their row's maximum may have been subtracted, as in any softmax."""
         shifted = self._skipped(node)
         maximum = shifted.args[1] if shifted.target is aten.sub.Tensor and not shifted.kwargs else None
-        if not is_tensor(maximum) or not same(fake(maximum).shape[-1:].numel(), 1) or not fake(maximum).ndim:
+        if not is_tensor(maximum) or not fake(maximum).ndim or not same(fake(maximum).shape[-1], 1):
             return shifted if shifted.target is aten.cat.default else node
         scores = self._taken(shifted, aten.sub.Tensor)
         if self._reduced(maximum, aten.amax.default, aten.max.dim) is not scores:
@@ -202,35 +208,44 @@ class _Matcher:
                 continue
             if self.masks and not is_cast(step):
                 self.obstacle = "its scores are changed again behind the mask"
-            known[step] = self._masked(step, before, known[before]) or self._value(arithmetic(step), known)
+            known[step] = self._masked(step, before, known[before]) or self._value(arithmetic(step), known, step)
         return known[steps[-1]]
 
     def _masked(self, step: Node, before: Node, scores: Value) -> Value | None:
         others: Any = [given for given in step.args if given is not before]
         if step.target is aten.where.self:
             fill = self.values.number(others[-1]) if len(others) == 2 else None
-            if fill is None or fill > LARGEST_FILL:
-                self.obstacle = f"its mask fills in something other than a number up to {LARGEST_FILL:g}"
+            if fill is None or not fill < 0:
+                self.obstacle = "its mask fills in something other than a negative number"
             self.masks.append((step, others[0], fill, step.args[2] is before))
             return _rounded(Value("where", BIAS, BIAS, scores), step)
         adds = step.target is aten.add.Tensor and not step.kwargs and len(others) == 1
+        adds |= step.target is aten.sub.Tensor and not step.kwargs and len(others) == 1 and step.args[0] is before
         if not (adds and _is_float(others[0]) and fake(others[0]).ndim):
             return None
         self.masks.append((step, others[0], None, False))
         return _rounded(Value("add", scores, BIAS), step)
 
-    def _value(self, expression: Expression | None, known: dict[Node, Value]) -> Value:
+    def _value(self, expression: Expression | None, known: dict[Node, Value], like: Node) -> Value:
         if isinstance(expression, Call):
-            args = [self._value(arg, known) for arg in expression.args]
+            args = [self._value(arg, known, like) for arg in expression.args]
             repeated = expression.function in ROUNDINGS.values() and args[0].op == expression.function
             return args[0] if repeated else Value(expression.function, *args)
         if expression in known:
             return known[expression]
         constant = self.values.number(expression)
+        if constant is None and _is_float(expression) and not fake(expression).ndim:  # A dynamic Python float is one.
+            return self._scalar(expression, like)  # type: ignore[arg-type]
         if constant is None or not abs(constant) < float("inf"):
             self.obstacle = "its scores depend on another tensor than a mask"
             return number(1)
-        return _rounded(number(constant), expression) if is_tensor(expression) else number(constant)  # type: ignore[arg-type]
+        return number(constant)
+
+    def _scalar(self, node: Node, like: Node) -> Value:
+        """PyTorch rounds it to the dtype of the step, unless it is on the CPU."""
+        self.scalars += [node] * (node not in self.scalars)
+        value = parameters(len(self.scalars))[2 + self.scalars.index(node)]
+        return value if fake(node).is_cpu else _rounded(value, like)
 
 
 def _rounded(value: Value, like: Node) -> Value:

@@ -81,6 +81,7 @@ def _attention(
     out: tl.tuple,
     states: tl.tensor,
     sizes: tl.tuple,
+    scalars: tl.tuple,
     score: tl.constexpr,
     unbiased_score: tl.constexpr,
     SCALE: tl.constexpr,
@@ -149,7 +150,7 @@ def _attention(
                 new = tl.maximum(top, tl.max(products, 1) * SCALE)
                 weights = tl.exp2(products * (SCALE * LOG2E) - (_finite(new) * LOG2E)[:, None])
             else:
-                scores = unbiased_score(products * SCALE)
+                scores = unbiased_score(products * SCALE, scalars)
                 new = tl.maximum(top, tl.max(scores, 1))
                 weights = tl.exp2(scores * LOG2E - (_finite(new) * LOG2E)[:, None])
             kept = tl.exp2((top - _finite(new)) * LOG2E)
@@ -169,7 +170,7 @@ def _attention(
         else:
             pointers = _rows_of(mask, sample, head, query)[:, None] + slot.to(tl.int64) * mask[4]
             bias = load_bias(pointers, inside[:, None] & (slot < keys), FILL)
-        scores = tl.where(slot < keys, score(products * SCALE, bias), float("-inf"))
+        scores = tl.where(slot < keys, score(products * SCALE, bias, scalars), float("-inf"))
         new = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp2((scores - _finite(new)[:, None]) * LOG2E)  # A finite fill times LOG2E would overflow.
         kept = tl.exp2((top - _finite(new)) * LOG2E)

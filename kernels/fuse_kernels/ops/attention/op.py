@@ -25,14 +25,19 @@ PLAIN = "s + bias"
 LONGEST = 2**24  # queries or keys. With no stride over 2**23, the offsets within a block have 32 bits.
 
 
+def parameters(scalars: int) -> list[Value]:
+    """Return those of a score function."""
+    return [S, BIAS, *(Value("load", f"c{place}") for place in range(scalars))]
+
+
 @dataclass
 class Attention(Op):
     """Computes `softmax(score(q @ k.mT * scale, bias)) @ v` on [batch, heads, tokens, width], dense in that `order`.
 
     k and v may have fewer heads, which count as interleaved repeats or, if `tiled`, as whole copies. `mask` and `fill`
     give the bias, and `blocks` is their `VisibleBlocks` for this `tile`. `score` is a function in the row language,
-    which is at most `bias` plus a moderate number. `sinks` has one more score for each row, with no value. A row that
-    sees nothing gives zeros, or NaN if `nan_if_empty`.
+    which is at most `bias` plus a moderate number, and may use the 0-d `scalars` as c0, c1, ... `sinks` has one more
+    score for each row, with no value. A row that sees nothing gives zeros, or NaN if `nan_if_empty`.
     """
 
     q: Tensor
@@ -41,6 +46,7 @@ class Attention(Op):
     mask: Tensor | None
     blocks: Tensor | None
     sinks: Tensor | None
+    scalars: list[Tensor]
     fill: float
     scale: float
     tile: list[int]
@@ -68,7 +74,9 @@ class Attention(Op):
             return f"its scale is {self.scale}"
         if self.sinks is not None and not (self.sinks.ndim == 4 and broadcasts_to(self.sinks.shape, (*q.shape[:3], 1))):
             return "the sinks must broadcast to one score for each row"
-        parse_function(self.score, [S, BIAS])
+        if any(scalar.ndim or not scalar.is_floating_point() for scalar in self.scalars):
+            return "the scalars must be 0-d floats"
+        parse_function(self.score, parameters(len(self.scalars)))
         return None if self.mask is None else self._wrong_with_mask(self.mask)
 
     def _wrong_with_mask(self, mask: Tensor) -> str | None:
@@ -88,12 +96,13 @@ class Attention(Op):
     def reference(self) -> list[Tensor]:
         heads, group = self.q.shape[1], self.q.shape[1] // self.k.shape[1]
         bias = self.q.new_zeros((), dtype=torch.float32) if self.mask is None else bias_of(self.mask, self.fill)
-        bias, score = bias.expand(*self.q.shape[:3], self.k.shape[2]), parse_function(self.score, [S, BIAS])
+        bias, names = bias.expand(*self.q.shape[:3], self.k.shape[2]), parameters(len(self.scalars))
+        score, scalars = parse_function(self.score, names), [scalar.float() for scalar in self.scalars]
         results = []
         for head in range(heads):
             own = head % self.k.shape[1] if self.tiled else head // group
             products = self.q[:, head].float() @ self.k[:, own].float().mT * self.scale
-            scores = reference.pointwise(score, {S: products, BIAS: bias[:, head]})
+            scores = reference.pointwise(score, dict(zip(names, [products, bias[:, head], *scalars], strict=True)))
             if self.sinks is not None:
                 scores = torch.cat([scores, self.sinks.expand(*self.q.shape[:3], 1)[:, head].float()], 2)
             weights = scores.softmax(2)[..., : self.k.shape[2]]
@@ -114,7 +123,8 @@ class Attention(Op):
         if splits > 1:
             sums, states = (out.new_empty((*out.shape[:3], splits, n), dtype=torch.float32) for n in (value_width, 2))
 
-        score = parse_function(self.score, [S, BIAS])
+        _, _, *scalars = names = parameters(len(self.scalars))
+        score = parse_function(self.score, names)
         unbiased = _without_bias(score)
         tensors = (self.q, self.k, self.v, self.mask, self.blocks, self.sinks, sums)
         widths = (width, value_width, block_width(width), block_width(value_width))
@@ -124,7 +134,9 @@ class Attention(Op):
             tile.warps,
             *(None if tensor is None else strided(tensor) for tensor in tensors),
             *(states, (queries, keys, tiles)),
-            *(device_function(score, [S, BIAS]), None if unbiased == S else device_function(unbiased, [S])),
+            tuple(self.scalars) or None,
+            device_function(score, [S, BIAS], scalars),
+            None if unbiased == S else device_function(unbiased, [S], scalars),
             *(tl.constexpr(self.scale), tl.constexpr(self.fill), self.nan_if_empty, key_heads, group, self.tiled),
             *(packed, splits, *widths, tile.rows, tile.keys, tile.stages),
             writes=[out] if states is None else [sums, states],
