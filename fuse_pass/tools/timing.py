@@ -19,9 +19,10 @@ Call: TypeAlias = Callable[[], Any]
 Sampler: TypeAlias = Callable[[], float]  # gives one call's microseconds
 Row: TypeAlias = dict[str, Any]
 HEAVY = re.compile(
-    r"gemm|gemv|nvjet|cutlass|xmma|cudnn_generated|flash_[fb]wd|fmha|convolve|splitKreduce|triton_tem", re.I
+    r"gemm|gemv|nvjet|cutlass|xmma|cudnn_generated|flash_[fb]wd|fmha|convolve|splitKreduce|triton_tem|pass_attention",
+    re.I,
 )
-GENERATED = re.compile(r"triton_(poi|red|per|for)|fuse_pass")
+GENERATED = re.compile(r"triton_(poi|red|per|for)|fuse_pass(?!_attention)")
 SAMPLES = 15
 
 
