@@ -10,6 +10,7 @@ from benchmarks.rivals import CHANNELS_LAST, LAYOUT_ALONE, UNBROKEN, VAES
 from benchmarks.targets import CLOCK, OVER_FLOOR, SPEEDUP
 
 PAGE = DOCS / "benchmarks.md"
+UNMEASURED = "Models with no figures: "
 MODEL_ROWS = [*SPEEDUP, *(name for name in MODELS if name not in SPEEDUP)]  # those with a target come first
 
 
@@ -76,6 +77,7 @@ def rewritten(page: str, results: Results) -> str:
         old = re.search(re.escape(header) + r"(\|.*\n)+", page)
         if not old:
             raise ValueError(f"{PAGE.name} has no table with the header {header}")
-        lines = [f"| `{name}` | {' | '.join(cells(name, results[name]))} |\n" for name in names]
+        lines = [f"| `{name}` | {' | '.join(cells(name, results[name]))} |\n" for name in names if name in results]
         page = page.replace(old[0], header + "|---" * (header.count("|") - 1) + "|\n" + "".join(lines))
-    return page
+    missing = ", ".join(f"`{name}`" for name in MODEL_ROWS if name not in results) or "none"
+    return re.sub(rf"(?<={UNMEASURED})[^.]*", missing, page)

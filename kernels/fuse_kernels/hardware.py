@@ -16,7 +16,7 @@ class Card:
     shared_memory: int  # bytes that one program may ask for
     measured_on: str | None = None  # where the GPU tests and the benchmark have run
     exact_under: tuple[str, ...] = ()  # releases of torch whose sums and functions the row kernel matched there
-    tuned_attention: bool = False  # whether our forms of attention on long prompts were timed against its library's
+    tuned_attention: bool = False  # whether skipped blocks and wide heads in products are known to beat its library
 
 
 CARDS = (

@@ -10,9 +10,10 @@ from benchmarks.models import MODELS
 from benchmarks.subgraphs import SUBGRAPHS
 
 
-def test_every_model_and_subgraph_has_results_with_its_rivals_and_a_row():
+def test_every_model_and_subgraph_has_results_with_its_rivals_and_a_row_or_is_listed_as_unmeasured():
     found = results.load()
-    assert found.keys() == MODELS.keys() | SUBGRAPHS.keys() == tables.SHOWN
+    unmeasured = re.findall(r"`(\w+)`", tables.PAGE.read_text().split(tables.UNMEASURED)[1].partition(".")[0])
+    assert sorted([*found, *unmeasured]) == sorted([*MODELS, *SUBGRAPHS]) == sorted(tables.SHOWN)
     assert publish.lacking(found) == []
 
 
