@@ -34,6 +34,7 @@ class Site(abc.ABC):
 
     nodes: Collection[Node]  # The rewrite does away with these nodes.
     anchors: Anchors = ()  # With none, the site is one entry of its fusion's name, at the node that was matched.
+    guests: Anchors = ()  # These are entries of other families too, but only if the site is fused.
     description: str = ""  # The report says so what the rewrite does. No decision reads it.
     exact = False  # The rewrite has eager's bits.
     differentiable = False  # The rewrite pays in a graph with gradients too, since it edits the backward pass.

@@ -1,4 +1,5 @@
 import gc
+import inspect
 import multiprocessing
 import os
 import zlib
@@ -131,7 +132,7 @@ def card_of(monkeypatch):
         asked = []
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: asked.append(device) or capability)
         for cached in ("unsupported", "card"):
-            monkeypatch.setattr(hardware, cached, getattr(hardware, cached).__wrapped__)
+            monkeypatch.setattr(hardware, cached, inspect.unwrap(getattr(hardware, cached)))
         return asked
 
     return pretend

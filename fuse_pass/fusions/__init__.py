@@ -2,9 +2,22 @@
 
 from .attention import ATTENTIONS
 from .attention_masks import SHARED_MASKS
+from .counters import COUNTERS
+from .matvec import MATVECS
 from .norm_act import NORM_ACT
 from .qk_norm_rope import ROTATED, UNROTATED
 from .residual_stream import DISABLED_CORES, RESIDUAL_STREAM
 from .upsample import UPSAMPLE
 
-FUSIONS = (ATTENTIONS, NORM_ACT, ROTATED, UNROTATED, DISABLED_CORES, RESIDUAL_STREAM, SHARED_MASKS, UPSAMPLE)
+FUSIONS = (
+    ATTENTIONS,
+    NORM_ACT,
+    ROTATED,
+    UNROTATED,
+    DISABLED_CORES,
+    MATVECS,
+    RESIDUAL_STREAM,
+    SHARED_MASKS,
+    COUNTERS,
+    UPSAMPLE,
+)

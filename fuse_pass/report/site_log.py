@@ -31,7 +31,7 @@ class SiteLog:
         reason = decision.reason if decision.fuse else self.prefix + decision.reason
         for node in self.declined.intersection(site.nodes) if decision.fuse else ():
             self.entries.pop(node, None)
-        for family, anchor in site.anchors:
+        for family, anchor in site.anchors + site.guests * decision.fuse:
             if decision.fuse or anchor not in self.declined:
                 outcome: Outcome = "fused" if decision.fuse else "left"
                 entry = SiteReport(family, source_line(anchor), outcome, reason, site.description, saved, before)
@@ -41,7 +41,7 @@ class SiteLog:
 
     def rewritten(self, site: Site, made: Collection[Node]) -> None:
         after = listing.text(made) if self.detailed else ""
-        for anchor in (anchor for _, anchor in site.anchors if anchor in self.entries):
+        for anchor in (anchor for _, anchor in site.anchors + site.guests if anchor in self.entries):
             self.entries[anchor] = dataclasses.replace(self.entries[anchor], after=after)
 
     def missed(self, miss: NearMiss, source: str) -> None:

@@ -35,6 +35,7 @@ def row_site(region: Region, context: Context) -> Site:
 
 class RowOpSite(Site):
     can_merge = True
+    kind = Rows
 
     def __init__(self, region: Region, layout: Layout) -> None:
         self.region, self.layout = region, layout
@@ -42,7 +43,7 @@ class RowOpSite(Site):
         self.description = " + ".join(region.features)
 
     def estimate(self) -> Estimate | str:
-        op = _with_fake_tensors(self.region)
+        op = self.with_fake_tensors()
         if reason := op.unsupported():
             return reason
         estimate = costs.estimate(self.region, op, self.layout)
@@ -59,7 +60,7 @@ class RowOpSite(Site):
 
     def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
         region = builder.shared(PairedTables).halved(self.region)
-        last, device = max(region.results), region.device
+        last, device = region.place, region.device
 
         def tensor(node: Node) -> Node:
             order = region.orders.get(node)
@@ -77,9 +78,16 @@ class RowOpSite(Site):
             sizes = [[builder.size(last, size) for size in part] for part in (shape, strides)]
             return builder.call(last, aten.empty_strided.default, *sizes, dtype=fake(end).dtype, device=device)
 
-        op = _op(region, tensor, lambda size: builder.size(last, size), empty)
+        op = _op(self.kind, region, tensor, lambda size: builder.size(last, size), empty)
         news = builder.call_in_place(last, op) if op.mutates else builder.call_op(last, op)
         return list(zip(region.results, news, strict=True))
+
+    def with_fake_tensors(self) -> Rows:
+        def real(node: Node) -> torch.Tensor:
+            with fx_graph.faking(tensor := fake(node)):
+                return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+        return _op(self.kind, self.region, real, lambda size: size, fake)
 
 
 def _order(region: Region, end: Node) -> list[int]:
@@ -87,7 +95,11 @@ def _order(region: Region, end: Node) -> list[int]:
 
 
 def _op(
-    region: Region, tensor: Callable[[Node], Any], size: Callable[[Any], Any], empty: Callable[[Node], Any]
+    kind: type[Rows],
+    region: Region,
+    tensor: Callable[[Node], Any],
+    size: Callable[[Any], Any],
+    empty: Callable[[Node], Any],
 ) -> Rows:
     names: dict[Hashable, str] = {node: f"x{place}" for place, node in enumerate(region.inputs)}
     names |= {node: f"y{place}" for place, node in enumerate(region.results)}
@@ -96,12 +108,4 @@ def _op(
     given = (region.family, list(map(tensor, region.inputs)), text, list(map(size, sizes)))
     if region.writes:
         return RowsInPlace(*given, [*map(empty, region.ends), *map(tensor, region.bases)])
-    return Rows(*given)
-
-
-def _with_fake_tensors(region: Region) -> Rows:
-    def real(node: Node) -> torch.Tensor:
-        with fx_graph.faking(tensor := fake(node)):
-            return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-    return _op(region, real, lambda size: size, fake)
+    return kind(*given)

@@ -20,6 +20,8 @@ from tests.support import offline
 from tests.support.attention import ATTENTIONS, summary_of
 from tests.support.calls import CALLS, LAST4, group_norm, image, l2
 from tests.support.direct import arguments, for_keys, q_and_k, residual_arguments, rope_arguments, rotation_arguments
+from tests.support.generated import code_of
+from tests.support.products import named
 
 CARDS = [10 * card.capability[0] + card.capability[1] for card in hardware.CARDS]
 IMAGE_OPS = {
@@ -62,7 +64,9 @@ def cards_for(name):
     if name == "prompt_widest":  # Its tile is a large one.
         return [90]
     return [
-        number for number, card in zip(CARDS, hardware.CARDS, strict=True) if card.fp8 or not name.endswith("_store")
+        number
+        for number, card in zip(CARDS, hardware.CARDS, strict=True)
+        if card.fp8 or not name.endswith(("_store", "fp8"))
     ]
 
 
@@ -112,13 +116,19 @@ def attention_targets(name):
     return [targets(kernel for op in ops for kernel in offline.build_direct(op, card)) for card in cards_for(name)]
 
 
+def matvec_targets(name):
+    code = code_of(named, (name,), force=True)
+    return [targets(offline.build(code, card).values()) for card in cards_for(name)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "name"),
     [(image_targets, name) for name in IMAGE_OPS]
     + [(row_targets, name) for name in ROW_SITES]
     + [(direct_targets, name) for name in DIRECT]
-    + [(attention_targets, name) for name in LARGEST_TILES],
+    + [(attention_targets, name) for name in LARGEST_TILES]
+    + [(matvec_targets, name) for name in ("clamped_and_packed", "experts", "fp8")],
 )
 def test_it_builds_for_every_card(pretending, build, name):
     assert pretending(build, name) == [{card} for card in cards_for(name)]
@@ -138,6 +148,6 @@ def image_kernels():
 def test_no_kernel_family_or_direct_function_is_left_out(pretending):
     written, launched = pretending(image_kernels)
     assert written == launched - {"_channel_norm", "_pointwise"}  # Those two are generated.
-    assert {"attention", "norm_act", *ROW_SITES.values()} == set(FAMILIES)
+    assert {"attention", "matvec", "norm_act", *ROW_SITES.values()} == set(FAMILIES)
     launch_nothing = {"available", "H3_VAE_OPERATOR_TABLE", "H3VAEOperatorSet", "resolve_h3_vae_operators"}
     assert {*launch_nothing, *DIRECT} == set(fuse_kernels.__all__)

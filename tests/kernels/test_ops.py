@@ -10,15 +10,20 @@ from torch import nn
 from fuse_kernels import apply_group_norm_silu, hardware
 from fuse_kernels.op import OPS
 from fuse_kernels.ops.attention.visible_blocks import VisibleBlocks
+from fuse_kernels.ops.matvec import Matvec
 from fuse_kernels.ops.restride import restride
 from tests.support.attention import ATTENTIONS, band
 from tests.support.calls import BF16, CALLS, F16, F32, LAST4, ROW_CALLS, group_norm, image
 
+PRODUCT = """y0 = empty(fp32, [2, 5], [0, 1])
+for i, h in rows(2, 5):
+    y0[i, h] = sum(x0[i, j8] * x1[h, j8], j8)"""
 CHECKED = ROW_CALLS | {
     name: lambda name=name: CALLS[name]().op for name in ("streaming", "neighbours", "l2_streaming", "upsample_causal")
 }
 CHECKED |= {
     "attention": ATTENTIONS["decoding_tiled_sinks"],
+    "matvec": lambda: Matvec("test", [torch.randn(2, 8), torch.randn(5, 8)], PRODUCT, []),
     "visible_blocks": lambda: VisibleBlocks(band(40, 70), -1e9, 16, 32),
 }
 

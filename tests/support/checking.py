@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-Family = Literal["attention", "norm_act", "gated_residual", "qk_norm_rope", "indexer_k", "rms_norm", "swiglu"]
+Family = Literal["attention", "norm_act", "gated_residual", "qk_norm_rope", "indexer_k", "matvec", "rms_norm", "swiglu"]
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 TOLERANCE = {BF16: 3e-2, F16: 4e-3, F32: 1e-4, F64: 1e-10}
 KEY_BYTES, PAGE_BYTES = 64 * 128, 64 * 132
@@ -105,8 +105,8 @@ def close(name: str, got: Tensor, want: Tensor, rtol: float, atol: float | None 
 
 
 def left_sites(report: Any) -> list[Any]:
-    """Those of attention aside, since it is often best as it is."""
-    return [site for site in report.sites if site.outcome == "left" and site.family != "attention"]
+    """Those of attention and products aside, since a library is often best."""
+    return [site for site in report.sites if site.outcome == "left" and site.family not in ("attention", "matvec")]
 
 
 def require(holds: bool, message: str) -> None:

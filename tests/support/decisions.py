@@ -21,7 +21,8 @@ GROUPS = {
     "shapes": SHAPES | ROW_SHAPES,
     "sweep": CASES,
 }
-ON_THE_CPU = {"gpt_oss", "llama_8b_generate_batch"}  # They need real tensors, so they are small and forced.
+# These need real tensors, so they are small and forced.
+ON_THE_CPU = {"gpt_oss", *(name for name in MODELS if "generate" in name)}
 
 
 def on_fake_gpu(work):

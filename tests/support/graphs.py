@@ -65,7 +65,7 @@ def rewriting(options=FORCE, run=True):
     return aot_autograd(fw_compiler=rewrite, decompositions=table, keep_inference_input_mutations=True), result
 
 
-def rewritten(fn, *args, options=FORCE, fake_gpu=False, dynamic=False, identical=0.0):
+def rewritten(fn, *args, options=FORCE, fake_gpu=False, dynamic=False, identical=0.0, tolerance=None):
     """Unless the GPU is fake, the rewritten graph is also run, and must give eager's values, strides and aliasing."""
     backend, result = rewriting(options, run=not fake_gpu)
     if fake_gpu:
@@ -74,7 +74,7 @@ def rewritten(fn, *args, options=FORCE, fake_gpu=False, dynamic=False, identical
         with torch.no_grad():
             torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)(*args)
     else:
-        check(Trap(fn, [args], compile_kwargs={"dynamic": dynamic}, identical=identical), backend)
+        check(Trap(fn, [args], compile_kwargs={"dynamic": dynamic}, identical=identical, tolerance=tolerance), backend)
     return result
 
 

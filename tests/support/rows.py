@@ -23,8 +23,11 @@ def assert_same(got, want):
 
 
 @contextlib.contextmanager
-def both_ways():
-    """Inside, an op runs its kernel and its reference, and they must agree. Yields the list of those calls."""
+def both_ways(card=None):
+    """Inside, an op runs its kernel and its reference, and they must agree. Yields the list of those calls.
+
+    `card` is a number of multiprocessors to plan for. With a few, small tensors get the tiles of large ones.
+    """
     calls, reference, kernels, empty = [], Rows.run_reference, Rows.run_kernels, torch.empty_strided
 
     def poisoned(*args, **kwargs):  # an element that no kernel writes stays NaN
@@ -35,7 +38,7 @@ def both_ways():
         copies = {name: [_copy(t) for t in getattr(op, name)] for name in op.mutates}
         want = reference(dataclasses.replace(op, **copies))
         with mock.patch("torch.empty_strided", poisoned):
-            got = kernels(op, multiprocessors)
+            got = kernels(op, card or multiprocessors)
         for pair in zip(got, want, strict=True):
             assert_same(*pair)
         calls.append(op)

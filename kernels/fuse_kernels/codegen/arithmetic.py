@@ -155,7 +155,8 @@ class Arithmetic:
     def _reduce(self, parts: list[Value], dtype: torch.dtype) -> str:
         memory, adds = self.memory, parts[0].op == "sum"
         nothing = "0.0" if adds else 'float("-inf")'
-        total = self.let(f"tl.full(({memory.tiling.rows}, {memory.tiling.lanes}), {nothing}, {TYPES[dtype]})")
+        rows = max(map(memory.rows_of, parts))
+        total = self.let(f"tl.full(({rows}, {memory.tiling.lanes}), {nothing}, {TYPES[dtype]})")
         for body, lane, *heads in (part.args for part in parts):
             over = Value("over", lane, *heads)
             for _ in memory.head_chunks(over) if heads else [None]:

@@ -89,6 +89,10 @@ class Memory:
             flat = self.source.let(f"{flat} // {extent}")
         return found | {var: self.source.let(f"{flat}.to(tl.int64)") for var in variables[:1]}
 
+    def rows_of(self, part: Part) -> int:
+        """Return the rows of the tile that holds it."""
+        return self.tiling.rows
+
     def _column(self) -> str:
         return f"tl.arange(0, {self.tiling.rows})[:, None]"
 
@@ -223,7 +227,7 @@ class Memory:
         lanes = lanes_of(at)
         if size_key(lane_stride(at)) != spacing or lanes_of(at.without(*lanes)):
             return f"{tensor} + ({self.index(at)})"
-        run, whole = self._lanes(spacing, in_vectors=True), f"tl.zeros(({self.tiling.rows}, 1), tl.int32)"
+        run, whole = self._lanes(spacing, in_vectors=True), f"tl.zeros(({self.rows_of(at)}, 1), tl.int32)"
         return f"{tensor} + ({self.index(at.without(*lanes))}) + {whole} + {run}"
 
     def _access(self, tensor: Any, at: Index, place: Value, spacing: int = 1) -> tuple[str, str]:
@@ -254,7 +258,10 @@ class Memory:
         pointers, mask = self._access(load.args[0], at, load, spacing)
         skips = self.tensors[load.args[0]].is_floating_point() and any(part.op == "within" for part in walk([load]))
         other = 'float("nan")' if skips else "0.0" if self.dtype(load.args[0]).is_floating_point else "0"
-        return self._let(f"tl.load({pointers}, {mask}, {other})" if mask else f"tl.load({pointers})")
+        return self._let(f"tl.load({pointers}{f', {mask}, {other}' * bool(mask)}{self._load_options(load)})")
+
+    def _load_options(self, load: Value) -> str:
+        return ""
 
     def _split(self, load: Value, at: Index, spacing: int) -> list[str]:
         shape = (self.tiling.rows, self.tiling.lanes, *[2] * (spacing // 2))

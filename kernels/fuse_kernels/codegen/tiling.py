@@ -67,7 +67,7 @@ def tilings(nests: Sequence[LoopNest], multiprocessors: int) -> list[Tiling]:
         nest.invariant for nest in nests
     )
     warps = _warps(max(nests, key=lambda nest: (bool(nest.reductions), _held(nest), _programs_at_most(nest))), few)
-    return [_tiling(nest, warps, few) for nest in nests]
+    return [tiling_for(nest, warps, few) for nest in nests]
 
 
 def row_width(nest: LoopNest) -> int:
@@ -128,7 +128,7 @@ def _block(extents: Sequence[int], least: int, most: int) -> int:
     return next(block for block in blocks if padded[block] <= 1.15 * min(padded.values()))
 
 
-def _tiling(nest: LoopNest, warps: int, few: bool) -> Tiling:
+def tiling_for(nest: LoopNest, warps: int, few: bool) -> Tiling:
     vectors = 256 * warps  # elements, at 8 a thread
     extents, heads, width = [hint(extent) for extent in row_extents(nest)], hint(nest.rows[-1].extent), row_width(nest)
     chunks: Chunks = "held" if resident(nest) else "looped"

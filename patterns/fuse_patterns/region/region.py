@@ -107,9 +107,14 @@ class Region:
         longer = {name: getattr(self, name) + getattr(other, name) for name in fields}
         return replace(self, nodes=self.nodes | other.nodes, preparing=self.preparing | other.preparing, **longer)
 
+    @property
+    def place(self) -> Node:
+        """Return the result in front of which the op goes."""
+        return max(self.results)
+
     def is_one_step(self) -> bool:
-        """Return whether one op, at the last of its results, can read all of its inputs and supply all of them."""
-        return not self.hazards and can_wait(self.results, self.needs, max(self.results), gone=self.nodes)
+        """Return whether one op can read all of its inputs and supply all of them."""
+        return not self.hazards and can_wait(self.results, self.needs, self.place, gone=self.nodes)
 
     @property
     def hazards(self) -> set[Node]:
@@ -163,11 +168,11 @@ def _with_writes(
     kept = [end for end in ends if not users(end) or any(u not in main and u not in replaced for u in users(end))]
     if not all(map(can_be_result, kept)):
         raise Unsupported("its result has strides that the op cannot give it")
-    nests, preparing = _loop_nests(to_ir, kept, writes), frozenset(to_ir.inside) - main
+    nests, preparing = loop_nests_for(to_ir, kept, writes), frozenset(to_ir.inside) - main
     return Region((), frozenset(main | replaced), tuple(kept), tuple(writes), nests, preparing)
 
 
-def _loop_nests(to_ir: RegionToIR, ends: Sequence[Node], writes: Sequence[Write]) -> tuple[LoopNest, ...]:
+def loop_nests_for(to_ir: RegionToIR, ends: Sequence[Node], writes: Sequence[Write]) -> tuple[LoopNest, ...]:
     pieces = [
         piece
         for end in ends
@@ -186,7 +191,7 @@ def exactly(region: Region) -> Region:
         return replace(region, unsupported="it adds 0, which the op would skip, and which turns -0 into 0")
     written = {node for write in region.writes for node in write.nodes}
     try:
-        nests = _loop_nests(
+        nests = loop_nests_for(
             RegionToExactIR(region.nodes - written | region.preparing, region.device), region.ends, region.writes
         )
     except Unsupported as unsupported:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -38,7 +38,6 @@ from .supported_ops import (
 )
 
 HEAD_WIDTHS = (32, 64, 128)
-SHORT_SUM = 4  # terms; up to here a sum is written out
 
 
 def converted(given: Value, old: torch.dtype, new: torch.dtype) -> Value:
@@ -66,6 +65,8 @@ class RegionToIR:
 
     A scalar on the CPU goes into a kernel on `device`, but no tensor there does.
     """
+
+    short_sum = 4  # terms; up to here a sum is written out
 
     def __init__(self, inside: Collection[Node], device: torch.device) -> None:
         self.inside, self.device = inside, device
@@ -165,8 +166,11 @@ class RegionToIR:
             full = [along[axes.index(dim)] if dim in axes else given for dim, given in enumerate(index)]
             return term(self._operand(node, tuple(full), dtype))
 
-        sizes = [shape[axis] for axis in axes]
-        if isinstance(count := math.prod(sizes), int) and 0 < count <= SHORT_SUM:
+        return self._sum_over([shape[axis] for axis in axes], node.name, at, op)
+
+    def _sum_over(self, sizes: Sequence[Size], name: str, at: Callable[[At], Value], op: str = "sum") -> Value:
+        """`at` gives the term for an index into `sizes`. `name` keeps its variables apart from those of other sums."""
+        if isinstance(count := math.prod(sizes), int) and 0 < count <= self.short_sum:
             return _total(op, [at(tuple(map(Index.of, each))) for each in itertools.product(*map(range, sizes))])
 
         def closed(along: At) -> Value:
@@ -182,7 +186,7 @@ class RegionToIR:
             body = renamed(body, dict(zip(own, bound, strict=True)))
             return Value(op, body, *bound) if bound else body
 
-        return _total(op, [found for _, found in pieces(whole(sizes, f"{node.name}_"), closed)])
+        return _total(op, [found for _, found in pieces(whole(sizes, f"{name}_"), closed)])
 
     def _mean(self, node: Node, index: At, axes: list[int], term: Callable[[Value], Value], less: float = 0) -> Value:
         count = math.prod(fake(node).shape[axis] for axis in axes)

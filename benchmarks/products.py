@@ -1,0 +1,33 @@
+"""Feed-forward layers alone, at the rows of a decoding step. The floor is their weights."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.models import Workload, randn
+
+LAYERS = 4
+WIDTHS = {"small": (1024, 3072), "large": (4096, 14336)}
+
+
+def feed_forward(x: Tensor, layers: list[tuple[Tensor, ...]]) -> Tensor:
+    for scale, gate, up, down in layers:
+        y = F.rms_norm(x, scale.shape, scale)
+        x = x + F.linear(F.silu(F.linear(y, gate)) * F.linear(y, up), down)
+    return x
+
+
+def stack(rows: int, widths: tuple[int, int], full: bool) -> Workload:
+    width, inner = widths if full else (32, 48)
+    shapes = ((inner, width), (inner, width), (width, inner))
+    layers = [(randn(width), *(randn(*shape) / shape[1] ** 0.5 for shape in shapes)) for _ in range(LAYERS)]
+    return Workload(feed_forward, (randn(rows, width), layers), cuda_graph=True, floor_bytes=6 * LAYERS * width * inner)
+
+
+PRODUCTS: dict[str, Callable[[bool], Workload]] = {
+    f"feed_forward_{name}_{rows}": partial(stack, rows, widths)
+    for name, widths in WIDTHS.items()
+    for rows in (1, 2, 3, 4, 8, 16)
+}
