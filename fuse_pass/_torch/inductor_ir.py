@@ -117,11 +117,22 @@ def dying_arguments() -> list[Any]:
     ]
 
 
+def is_steady(buffer: Any) -> bool:
+    """Return whether it is an input or a constant that the graph has not written so far."""
+    name = buffer.get_name()
+    return (name in V.graph.graph_inputs or name in V.graph.constants) and name not in V.graph.mutated_buffers
+
+
+def is_from_a_kernel(buffer: Any) -> bool:
+    """Return whether a kernel of this graph makes it. Other operators may only pass on what they are given."""
+    return isinstance(V.graph.name_to_buffer.get(buffer.get_name()), ir.ComputedBuffer | ir.ExternKernelOut)
+
+
 def in_memory_of(buffer: Any, like: torch.Tensor) -> Any:
     return lowering.as_strided(buffer, *_geometry(like))
 
 
-def launch(kernel: Any, declaration: Any, programs: Any, arguments: dict[str, Any]) -> None:
+def launch(kernel: Any, declaration: Any, programs: Any, arguments: dict[str, Any], options: dict[str, Any]) -> None:
     """Have Inductor launch a Triton kernel. `declaration` has the same signature, and stores to what `kernel` does.
 
     Inductor finds what a kernel writes by compiling it to Triton IR at every launch. That is slow for a whole
@@ -139,4 +150,4 @@ def launch(kernel: Any, declaration: Any, programs: Any, arguments: dict[str, An
     launched = V.graph.operations[-1]
     assert isinstance(launched, ir.UserDefinedTritonKernel)
     launched.get_kernel_and_metadata = lambda: (kernel.fn, kernel.configs, [], [])  # type: ignore[method-assign]
-    launched.codegen = functools.partial(with_triton_options, launched.codegen)  # type: ignore[method-assign]
+    launched.codegen = functools.partial(with_triton_options, launched.codegen, options)  # type: ignore[method-assign]

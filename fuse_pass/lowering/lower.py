@@ -3,6 +3,7 @@
 The plan is made here, where the strides of the inputs are final. No op is left to call at run time.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -52,14 +53,19 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
     op = kind(*stand_in(given.arguments()))
     if op.no_kernel(device):
         return None
+    inputs = op.tensor_arguments()
+    # The graph's first kernel may start while its caller's last one still writes a weight.
+    follows = hardware.launches_early(device) and any(inductor_ir.is_from_a_kernel(buffers[id(x)]) for x in inputs)
+    steady = [x for x in inputs if follows and inductor_ir.is_steady(buffers[id(x)])]
     with inductor_ir.planning():
-        plan = op.plan(hardware.multiprocessors(device), spare)
+        plan = op.plan(hardware.multiprocessors(device), spare, steady)
     for result, old in plan.overwrites:
         buffers[id(result)] = inductor_ir.in_memory_of(buffers[id(old)], result)
     for launch in plan.launches:
-        entry = entry_for(launch)
+        nested, options = launch.on(device)
+        entry = entry_for(dataclasses.replace(launch, args=nested))
         arguments = {name: resolve(argument) for name, argument in entry.arguments.items()}
-        inductor_ir.launch(entry.kernel, entry.declaration, launch.programs, arguments)
+        inductor_ir.launch(entry.kernel, entry.declaration, launch.programs, arguments, options)
     return [] if kind.mutates else list(map(resolve, plan.outputs))
 
 

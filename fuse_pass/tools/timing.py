@@ -19,10 +19,10 @@ Call: TypeAlias = Callable[[], Any]
 Sampler: TypeAlias = Callable[[], float]  # gives one call's microseconds
 Row: TypeAlias = dict[str, Any]
 HEAVY = re.compile(
-    r"gemm|gemv|nvjet|cutlass|xmma|cudnn_generated|flash_[fb]wd|fmha|convolve|splitKreduce|triton_tem|pass_attention",
+    r"gemm|gemv|nvjet|cutlass|xmma|cudnn_generated|flash_[fb]wd|fmha|convolve|splitKreduce|triton_tem|pass_attention|matvec",
     re.I,
 )
-GENERATED = re.compile(r"triton_(poi|red|per|for)|fuse_pass(?!_attention)")
+GENERATED = re.compile(r"triton_(poi|red|per|for)|fuse_pass(?!_attention|_matvec)")
 SAMPLES = 15
 
 
@@ -83,8 +83,11 @@ def kernels(call: Call, repeats: int = 3) -> Row:
     events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     counts = Counter(event.name for event in events)
     micros = dict.fromkeys(counts, 0.0)
-    for event in events:
-        micros[event.name] += event.device_time / repeats
+    busy: dict[int, float] = {}  # until when each stream is; a kernel that was launched early waits that long
+    for event in sorted(events, key=lambda event: event.time_range.start):
+        start = max(event.time_range.start, busy.get(event.device_resource_id, 0.0))
+        busy[event.device_resource_id] = end = max(event.time_range.end, start)
+        micros[event.name] += (end - start) / repeats
     glue = {name for name in micros if GENERATED.match(name) or not HEAVY.search(name)}
     longest = sorted(micros, key=lambda name: -micros[name])[:40]
     return {

@@ -41,8 +41,11 @@ class Op(abc.ABC):
         """Return the values of the results, in plain PyTorch and with any strides."""
 
     @abc.abstractmethod
-    def plan(self, multiprocessors: int, spare: Collection[Tensor] = ()) -> Plan:
-        """Return the launches that fill `outputs()` on a card of that size. They may write over the `spare` inputs."""
+    def plan(self, multiprocessors: int, spare: Collection[Tensor] = (), steady: Collection[Tensor] = ()) -> Plan:
+        """Return the launches that fill `outputs()` on a card of that size.
+
+        They may write over the `spare` inputs. No kernel that may still be running writes a `steady` one.
+        """
 
     def preferred_order(self) -> tuple[int, ...]:
         """Return the memory order that suits its large inputs, if any does."""

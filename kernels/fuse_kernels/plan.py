@@ -27,6 +27,12 @@ class Launch:
     writes: tuple[Tensor, ...]
     early: bool = False  # whether it gains from an early launch; its last argument then says that it has one
 
+    def on(self, device: torch.device) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return its arguments and Triton's options on that device."""
+        if self.early and hardware.launches_early(device):
+            return (*self.args[:-1], True), TRITON_OPTIONS | {"launch_pdl": True}
+        return self.args, TRITON_OPTIONS
+
 
 @dataclass
 class Plan:
@@ -36,8 +42,10 @@ class Plan:
     launches: list[Launch] = field(default_factory=list)
     overwrites: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # results, each with an input's memory
 
-    def launch(self, kernel: Any, programs: Size, warps: int, *args: Any, writes: Sequence[Tensor]) -> None:
-        self.launches.append(Launch(kernel, programs, warps, args, tuple(writes)))
+    def launch(
+        self, kernel: Any, programs: Size, warps: int, *args: Any, writes: Sequence[Tensor], early: bool = False
+    ) -> None:
+        self.launches.append(Launch(kernel, programs, warps, args, tuple(writes), early))
 
 
 def constant(size: Size) -> Size:
@@ -65,8 +73,6 @@ def run(plan: Plan, inputs: dict[int, Tensor], device: torch.device) -> list[Ten
 
     with torch.cuda.device(device if device.type == "cuda" else -1):
         for launch in plan.launches:
-            args, options = map_tensors(argument, launch.args), {}
-            if launch.early and hardware.launches_early(device):
-                args, options = (*args[:-1], True), {"launch_pdl": True}
-            launch.kernel[(launch.programs,)](*args, num_warps=launch.warps, **TRITON_OPTIONS, **options)
+            args, options = launch.on(device)
+            launch.kernel[(launch.programs,)](*map_tensors(argument, args), num_warps=launch.warps, **options)
     return [resolve(t) for t in plan.outputs]

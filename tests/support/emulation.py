@@ -22,6 +22,7 @@ MATH = types.SimpleNamespace(
 EDITS = {
     r"^@triton_heuristics\.\w+\(\n.*?^\)$": "@Launcher",
     r"^(INTERPRETED\w*) = [^\n]*": r"\1 = tl.constexpr(True)",
+    r"tl\.extra\.cuda\.gdc_\w+\(\)": "pass",
     r"\b(libdevice|tl_math)\.": "MATH.",
     r"torch\.cuda\.(_DeviceGuard|set_device)\(0\)|get_raw_stream\(0\)": "torch.no_grad()",
     r"extern_kernels\.convolution": "convolution",

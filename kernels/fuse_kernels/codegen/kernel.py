@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import triton
@@ -17,7 +17,7 @@ from .arithmetic import Arithmetic
 from .aten_exact import functions, welford
 from .jit import define
 from .memory import Memory
-from .source import Source
+from .source import WAIT, Source
 from .tiling import Tiling
 
 DEVICE_FUNCTIONS = {
@@ -34,16 +34,19 @@ def launch_for(
     tilings: Sequence[Tiling],
     tensors: Mapping[Any, Tensor],
     over: Mapping[Any, str],
-    memory: type[Memory] = Memory,
+    memory: Callable[..., Memory] = Memory,
+    waits_itself: bool = False,
 ) -> Launch:
     """Loop nests over the same outer rows take turns, so that what they all read, such as a table, is still in the
     cache.
 
-    `over` names the inputs whose memory results take.
+    `over` names the inputs whose memory results take. With `waits_itself`, each `memory` writes the wait for the
+    kernel ahead, and the next may start before that one has ended.
     """
     source = Source()
     with source.block("if EARLY"):  # it has started before the kernel ahead of it has ended
-        source.line("tl.extra.cuda.gdc_wait()")
+        if not waits_itself:
+            source.line(WAIT)
         source.line("tl.extra.cuda.gdc_launch_dependents()")
     turns: dict[Hashable, list[tuple[LoopNest, Tiling]]] = {}
     for nest, tiling in zip(nests, tilings, strict=True):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -66,4 +67,4 @@ def matvec_tilings(nests: Sequence[LoopNest], tensors: Mapping[Any, Tensor], mul
         rows = 1 << (most.bit_length() - 1)
         return Tiling(rows, lanes, warps, early_loads=bytes_of_a_thread(nest.loads) + (rows - 1) * each <= EARLY_BYTES)
 
-    return [tiling(nest) if is_product(nest) else tiling_for(nest, warps, few=True) for nest in nests]
+    return [replace(tiling(nest), few=True) if is_product(nest) else tiling_for(nest, warps, True) for nest in nests]

@@ -16,6 +16,7 @@ TYPES = {
     torch.float64: "tl.float64",
     torch.int64: "tl.int64",
 }
+WAIT = "tl.extra.cuda.gdc_wait()"  # for the end of the kernel ahead, under an early launch
 
 
 class Source:

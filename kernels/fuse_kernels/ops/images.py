@@ -48,7 +48,7 @@ class Images(Rows):
             pad_border.reference(written[0], self.pad, self.pad_modes)
         return written
 
-    def plan(self, multiprocessors: int, spare: Collection[Tensor] = ()) -> Plan:
+    def plan(self, multiprocessors: int, spare: Collection[Tensor] = (), steady: Collection[Tensor] = ()) -> Plan:
         plan = Plan(self.outputs())
         tensors = self.tensors(plan.outputs)
         nests = [nest for nest in self.parsed.nests if not any(same(v.extent, 0) for v in nest.stores[0].place.free)]

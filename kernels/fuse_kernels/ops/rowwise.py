@@ -94,7 +94,7 @@ class Rows(Op):
     def run_reference(self) -> list[Tensor]:
         return self._checked().reference()
 
-    def plan(self, multiprocessors: int, spare: Collection[Tensor] = ()) -> Plan:
+    def plan(self, multiprocessors: int, spare: Collection[Tensor] = (), steady: Collection[Tensor] = ()) -> Plan:
         plan = Plan(self.written())
         if nests := [nest for nest in self.parsed.nests if not any(same(var.extent, 0) for var in nest.rows)]:
             tensors, cuts = self.tensors(plan.outputs), tilings(nests, multiprocessors)

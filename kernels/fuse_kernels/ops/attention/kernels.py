@@ -14,6 +14,14 @@ LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
+def _take_turn(EARLY: tl.constexpr) -> None:
+    """After an early launch, wait for the kernel ahead to end. Then the next may start."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:  # It has no product of bf16.
         return tl.dot(a.to(tl.float32), b.to(tl.float32), total)
@@ -99,12 +107,14 @@ def _attention(
     BM: tl.constexpr,
     BN: tl.constexpr,
     STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A program takes BM rows of one key head, and its split's share of the blocks that they see.
 
     The rows are queries of one head or, if PACKED, of all heads of the group. The last tiles go first, since under a
     causal mask they take longest. With several splits, `out` gets the sums of values and `states` the rest.
     """
+    _take_turn(EARLY)
     queries, keys, tiles = sizes
     APART: tl.constexpr = 1 if PACKED else GROUP
     program = tl.program_id(0)
@@ -203,8 +213,10 @@ def _attention_join(
     DV: tl.constexpr,
     BS: tl.constexpr,
     BDV: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A program joins the splits of one row, always in the same order."""
+    _take_turn(EARLY)
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BDV)
     record, inside = row * SPLITS + tl.arange(0, BS), tl.arange(0, BS) < SPLITS
     top, total = tl.load(states + 2 * record, inside, float("-inf")), tl.load(states + 2 * record + 1, inside, 0.0)

@@ -111,7 +111,7 @@ class Attention(Op):
             results.append(weights @ self.v[:, own].float())
         return [torch.stack(results, 1)]
 
-    def plan(self, multiprocessors: int, spare: Collection[Tensor] = ()) -> Plan:
+    def plan(self, multiprocessors: int, spare: Collection[Tensor] = (), steady: Collection[Tensor] = ()) -> Plan:
         plan, tile = Plan(self.outputs()), Tile(*self.tile)
         (out,), (batch, heads, queries, width) = plan.outputs, map(plain, self.q.shape)
         _, key_heads, keys, value_width = map(plain, self.v.shape)
@@ -138,14 +138,16 @@ class Attention(Op):
             device_function(score, [S, BIAS], scalars),
             None if unbiased == S else device_function(unbiased, [S], scalars),
             *(tl.constexpr(self.scale), tl.constexpr(self.fill), self.nan_if_empty, key_heads, group, self.tiled),
-            *(packed, splits, *widths, tile.rows, tile.keys, tile.stages),
+            *(packed, splits, *widths, tile.rows, tile.keys, tile.stages, False),
             writes=[out] if states is None else [sums, states],
+            early=packed,
         )
         if states is not None:
             blocks = (power_of_two(splits), power_of_two(value_width))
             args = (sums, states, strided(out), constant(queries), self.nan_if_empty, heads, splits, value_width)
             warps = min(cdiv(math.prod(blocks), 512), 8)
-            plan.launch(kernels._attention_join, batch * heads * queries, warps, *args, *blocks, writes=[out])
+            rows = batch * heads * queries
+            plan.launch(kernels._attention_join, rows, warps, *args, *blocks, False, writes=[out], early=packed)
         return plan
 
 

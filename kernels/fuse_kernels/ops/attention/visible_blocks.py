@@ -71,7 +71,7 @@ class VisibleBlocks(Op):
             lists[:, tile] = torch.cat([full.sum(1, True), partial.sum(1, True), front + back.flip(1)], 1)
         return [lists]
 
-    def plan(self, multiprocessors: int, spare: Collection[Tensor] = ()) -> Plan:
+    def plan(self, multiprocessors: int, spare: Collection[Tensor] = (), steady: Collection[Tensor] = ()) -> Plan:
         plan = Plan(self.outputs())
         (lists,), (_, heads, queries, keys) = plan.outputs, self.mask.shape
         if not same(lists.numel(), 0):
