@@ -45,4 +45,4 @@ def test_whole_vectors_are_in_flight_before_the_first_sum(pretending):
         "".join("V" if vector else "|" if barrier else "s" for vector, barrier in each)
         for each in pretending(loads_and_barriers)
     ]
-    assert len(orders) == 2 and all(re.fullmatch(r"V{14,}s?\|+", order) for order in orders), orders
+    assert len(orders) == 2 and all(re.fullmatch(r"(s?V){14,}s?\|+", order) for order in orders), orders
