@@ -22,10 +22,10 @@ def estimate(region: ProductRegion, op: Op) -> Estimate:
     copied = sum(numel(max(steps)) * fake(max(steps)).itemsize for steps in written if steps)
     neighbours = sum(not all(map(is_free, side)) for side in (region.front, region.behind))
     saving = Cost(BARRIER * copied, launches=len(region.products) - 1 + neighbours)
-    return Estimate(floor, saving, drawback=_drawback(region, saving), no_kernel=op.no_kernel(region.device))
+    return Estimate(floor, saving, drawback=_drawback(region, floor), no_kernel=op.no_kernel(region.device))
 
 
-def _drawback(region: ProductRegion, saving: Cost) -> str | None:
+def _drawback(region: ProductRegion, weight_bytes: int) -> str | None:
     rows, terms = region.products[0].rows, region.products[0].terms
     saves_bytes = all(product.is_gathered or product.is_converted for product in region.products)
     if not isinstance(rows, int):
@@ -38,14 +38,15 @@ def _drawback(region: ProductRegion, saving: Cost) -> str | None:
         return "its weight is not stored by rows, so our kernel would have too few programs"
     if saves_bytes:
         return None
-    if not saving.launches:
-        return "it has no neighbour to take in, so the library's one launch is as fast"
-    if rows > _most_rows(region.device):
+    limits = _measured_bytes(region.device)
+    if rows > len(limits):
         return f"with {rows} row{'s' * (rows > 1)}, its speed beside this card's library has not been measured"
+    if weight_bytes > limits[rows - 1]:
+        return f"with {rows} rows and over {limits[rows - 1] / 2**20:g} MiB of weights, the library is faster"
     return None
 
 
-def _most_rows(device: torch.device) -> int:
+def _measured_bytes(device: torch.device) -> tuple[float, ...]:
     """With no supported GPU, the report says what the best measured one would do."""
     cards = hardware.CARDS if hardware.unsupported(device) else [hardware.card(device)]
-    return max(card.matvec_rows for card in cards)
+    return max(card.matvec_bytes for card in cards)

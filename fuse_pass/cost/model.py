@@ -43,6 +43,7 @@ class Estimate:
 class Decision:
     fuse: bool
     reason: str
+    lacks_only_a_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def decide(estimate: Estimate, description: str, force: bool, training: bool) ->
         return Decision(True, f"forced: {description}")
     loss = "gradients are wanted; use torch.no_grad() for inference" if training else _loss(estimate)
     if estimate.no_kernel:
-        return Decision(False, f"{estimate.no_kernel}; {f'also, {loss}' if loss else 'a GPU would fuse it'}")
+        return Decision(False, f"{estimate.no_kernel}; {f'also, {loss}' if loss else 'a GPU would fuse it'}", not loss)
     return Decision(not loss, loss or description)
 
 

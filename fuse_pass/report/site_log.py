@@ -31,13 +31,15 @@ class SiteLog:
         reason = decision.reason if decision.fuse else self.prefix + decision.reason
         for node in self.declined.intersection(site.nodes) if decision.fuse else ():
             self.entries.pop(node, None)
-        for family, anchor in site.anchors + site.guests * decision.fuse:
+        anchors = site.anchors + site.guests * (decision.fuse or decision.lacks_only_a_gpu)
+        for family, anchor in anchors:
             if decision.fuse or anchor not in self.declined:
                 outcome: Outcome = "fused" if decision.fuse else "left"
                 entry = SiteReport(family, source_line(anchor), outcome, reason, site.description, saved, before)
                 self.entries[anchor], saved = entry, 0
         if not decision.fuse:
-            self.declined.update(site.claims, (anchor for _, anchor in site.anchors))
+            own = set(site.claims).difference(guest for _, guest in site.guests)
+            self.declined.update(own, (anchor for _, anchor in anchors))
 
     def rewritten(self, site: Site, made: Collection[Node]) -> None:
         after = listing.text(made) if self.detailed else ""

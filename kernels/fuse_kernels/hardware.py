@@ -1,6 +1,7 @@
 """Which kernels run on which card, and where they have eager's bits."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -17,14 +18,23 @@ class Card:
     measured_on: str | None = None  # where the GPU tests and the benchmark have run
     exact_under: tuple[str, ...] = ()  # releases of torch whose sums and functions the row kernel matched there
     tuned_attention: bool = False  # whether skipped blocks and wide heads in products are known to beat its library
-    matvec_rows: int = 0  # up to which a product that takes in its neighbours is known to beat the library
+    matvec_bytes: tuple[float, ...] = ()  # of weights, up to which our product beats the library at 1, 2, ... rows
 
 
 CARDS = (
     Card((8, 0), fp8=False, early_launch=False, shared_memory=166912),  # the first with bf16 conversions
     Card((8, 6), fp8=False, early_launch=False, shared_memory=101376),
     Card((8, 9), fp8=True, early_launch=False, shared_memory=101376),
-    Card((9, 0), True, True, 232448, measured_on="H200", exact_under=("2.11",), tuned_attention=True, matvec_rows=1),
+    Card(
+        (9, 0),
+        fp8=True,
+        early_launch=True,
+        shared_memory=232448,
+        measured_on="H100 and an H200",
+        exact_under=("2.11",),
+        tuned_attention=True,
+        matvec_bytes=(math.inf, math.inf, 2**24, 2**24),
+    ),
     Card((10, 0), fp8=True, early_launch=True, shared_memory=232448),
     Card((10, 3), fp8=True, early_launch=True, shared_memory=232448),
     Card((12, 0), fp8=True, early_launch=True, shared_memory=101376),

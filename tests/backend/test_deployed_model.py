@@ -37,7 +37,7 @@ class Model(nn.Module):
         return x, self.stem(image)
 
 
-def arguments(device, dtype, tokens=6, side=12):
+def arguments(device, dtype, tokens=10, side=12):
     with torch.device(device):
         return tuple(given.to(dtype) for given in (*inputs(tokens), torch.randn(2, 16, side, side + 2)))
 

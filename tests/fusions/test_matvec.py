@@ -235,12 +235,19 @@ def by_columns():
     return lambda x, w: (x @ w).relu(), (randn(1, 64), matrix(64, 40))
 
 
+def large(rows):
+    with torch.device("meta"):
+        return feed_forward(rows, 4096, 14336)
+
+
 # Each has a program, what an H100 says of it, and whether an A100 fuses it.
 POLICY = {
     "one_row": (feed_forward, "RMSNorm + 2 products", False),
-    "two_rows": (lambda: feed_forward(2), "has not been measured", False),
+    "four_rows": (lambda: feed_forward(4), "RMSNorm + 2 products", False),
+    "two_rows_of_a_large_model": (lambda: large(2), "RMSNorm + 2 products", False),
+    "three_rows_of_a_large_model": (lambda: large(3), "over 16 MiB", False),
     "eight_rows": (lambda: int8(8), "tensor cores", False),
-    "alone": (lambda: (F.linear, (randn(1, 64), matrix(40, 64))), "no neighbour", False),
+    "alone": (lambda: (F.linear, (randn(1, 64), matrix(40, 64))), "product", False),
     "by_columns": (by_columns, "not stored by rows", False),
     "experts": (lambda: experts(3), "expert product", True),
     "int8": (lambda: int8(4), "int8 product", True),
@@ -270,3 +277,10 @@ def test_random_layers(seed, kernels):
     fn, args, source = products.generate(seed)
     print(source)
     through_the_kernel(kernels, fn, args, 1e-3 if args[0].dtype == torch.float32 else 0.1)
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_with_no_gpu_the_report_still_has_the_norm(rows):
+    report = forced(feed_forward(rows), options=Options()).report
+    (norm,) = (site for site in report.sites if site.family == "rms_norm")
+    assert norm.reason.endswith("a GPU would fuse it") and ("product" in norm.absorbed) == (rows == 1)

@@ -125,7 +125,7 @@ def test_only_what_needs_no_gradient_is_fused_by_default(monkeypatch):
     decide = driver.decide
     monkeypatch.setattr(hardware, "unsupported", lambda _: "no GPU")
     monkeypatch.setattr(driver, "decide", lambda cost, name, _, backward: decide(cost, name, not backward, backward))
-    x, frozen, weight = (randn(*shape, dtype=F32) for shape in ((6, 64), (64,), (64, 64)))
+    x, frozen, weight = (randn(*shape, dtype=F32) for shape in ((20, 64), (64,), (64, 64)))
     report, _ = trained(fn, x, frozen, *learning(weight / 8), force=False)
     assert [site.outcome for site in report.sites] == ["fused", "fused", "left", "left"]
     assert "gradients are wanted" in report.sites[2].reason

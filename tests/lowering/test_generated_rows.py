@@ -139,7 +139,9 @@ def gathered_afterwards():
 
 
 def test_a_program_is_one_line_in_inductors_comments(pretending):
-    assert re.search(r"^#.*fuse_pass\.rows.*y0\[.*kwargs", pretending(forced_code, gathered_afterwards, False), re.M)
+    assert re.search(
+        r"^#.*fuse_pass\.(rows|matvec).*y0\[.*kwargs", pretending(forced_code, gathered_afterwards, False), re.M
+    )
 
 
 def test_a_result_takes_the_memory_of_a_product_that_is_not_needed_again(pretending):

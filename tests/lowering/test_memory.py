@@ -70,7 +70,7 @@ def test_a_table_with_each_value_twice_is_kept_at_half_its_size(spread, halved, 
 
     monkeypatch.setattr(paired_tables, "LARGE", 0)
     result = rewritten(fn, torch.randn(6, 32), torch.randn(6, 14), torch.randn(32, 32))
-    assert result.report.fused == {"qk_norm_rope": 2}
+    assert result.report.fused["qk_norm_rope"] == 2
     assert result.calls.count("restride") == 2 * halved
 
 

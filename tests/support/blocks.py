@@ -22,5 +22,6 @@ class Block(nn.Module):
         return self.norm(x + gate * self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)))
 
 
-def inputs(tokens=6):
+def inputs(tokens=10):
+    """With over 16 rows, the products stay with the library."""
     return torch.randn(2, tokens, WIDTH), torch.randn(2, 1, WIDTH), torch.randn(tokens, HEAD), torch.randn(tokens, HEAD)

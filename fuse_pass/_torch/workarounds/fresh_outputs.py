@@ -38,10 +38,12 @@ def mark(graph: Graph) -> None:
 def keep_apart(graph: Graph) -> None:
     """Copy each marked result that would lie in other memory. This runs before Inductor makes writes in place."""
     output = graph.output_node()
+    if not output.meta.get(FRESH):
+        return
     written = {source(copy) for copy in graph.find_nodes(op="call_function", target=aten.copy_.default)}
-    results: list[Node] = list(output.args[0])  # type: ignore[arg-type]
+    results: list[Node] = tensor_meta.tree_leaves(output.args)
     sharing: dict[str, list[int]] = {}
-    for place, memory in output.meta.get(FRESH, {}).items():
+    for place, memory in output.meta[FRESH].items():
         sharing.setdefault(memory, []).append(place)
     owners: dict[Node, str] = {}
     for memory, places in sharing.items():
@@ -50,7 +52,7 @@ def keep_apart(graph: Graph) -> None:
             with graph.inserting_before(output):
                 for place, view in zip(places, _views_of_a_copy([results[place] for place in places]), strict=True):
                     results[place] = view
-            output.update_arg(0, tuple(results))
+            output.update_arg(0, results[0] if isinstance(output.args[0], Node) else tuple(results))
 
 
 def _views_of_a_copy(views: list[Node]) -> list[Node]:

@@ -15,7 +15,7 @@ from .tiling import Tiling, resident, row_extents, stored_lanes, tiling_for
 
 SIDE_BY_SIDE = 4  # One program multiplies its weights with up to this many rows.
 WEIGHT_BYTES = 128  # A thread asks for about this much of the weights at once,
-EARLY_BYTES = 512  # and for all its operands if they are no more than this.
+EARLY_BYTES = 640  # and for all its operands if they are no more than this.
 LARGEST_TILE = 8192  # elements
 COLUMNS = 32  # A program takes this many outputs of a weight that is stored by columns.
 
@@ -63,7 +63,9 @@ def matvec_tilings(nests: Sequence[LoopNest], tensors: Mapping[Any, Tensor], mul
         if not resident(nest):
             return Tiling(min(4, heads), lanes, warps, chunks="looped")
         each = max(bytes_of_a_thread(weights), 1)
-        most = max(min(WEIGHT_BYTES // each, outputs // (2 * multiprocessors), LARGEST_TILE // lanes, heads), 1)
+        shares_norms = len(nest.stores) > 1 and any(nest.rows[-1] not in total.free for total in nest.reductions)
+        wanted = max(WEIGHT_BYTES // each, 1 + shares_norms)  # The norms of several rows cost as much as a head.
+        most = max(min(wanted, outputs // (2 * multiprocessors), LARGEST_TILE // lanes, heads), 1)
         rows = 1 << (most.bit_length() - 1)
         return Tiling(rows, lanes, warps, early_loads=bytes_of_a_thread(nest.loads) + (rows - 1) * each <= EARLY_BYTES)
 

@@ -14,14 +14,6 @@ LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _take_turn(EARLY: tl.constexpr) -> None:
-    """After an early launch, wait for the kernel ahead to end. Then the next may start."""
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:  # It has no product of bf16.
         return tl.dot(a.to(tl.float32), b.to(tl.float32), total)
@@ -74,6 +66,35 @@ def _listed(own: tl.tensor, place: tl.tensor, counts: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def _prefetch_block(
+    x: tl.tuple, start: tl.tensor, keys: tl.tensor, WIDTH: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr
+) -> None:
+    slot, lane = tl.minimum(start + tl.arange(0, BN), keys - 1), tl.minimum(16 * tl.arange(0, BD // 16), WIDTH - 1)
+    pointers = x[0] + slot.to(tl.int64)[:, None] * x[1] + lane[None, :] * x[2]
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def _guess_block(
+    own: tl.tensor, step: tl.constexpr, split: tl.tensor, count: tl.tensor, SPLITS: tl.constexpr
+) -> tl.tensor:
+    """Return the block that a split takes at that step, or -1.
+
+    The list may not be written yet. So it is read past the L1 cache, and any numbers in it give a block that exists.
+    """
+    fulls, partials = count, 0
+    if own is not None:
+        fulls, partials = tl.load(own, volatile=True), tl.load(own + 1, volatile=True)
+    first, end = _share(fulls + partials, split, SPLITS)
+    block = first + step
+    if own is not None:
+        at = tl.where(block < fulls, block, count - 1 - (block - fulls))
+        block = tl.load(own + 2 + at, (at >= 0) & (at < count), -1, volatile=True)
+    return tl.where((first + step < end) & (block < count), block, -1)
+
+
+@triton.jit
 def _normalised(values: tl.tensor, total: tl.tensor, NAN_IF_EMPTY: tl.constexpr) -> tl.tensor:
     return values / (total if NAN_IF_EMPTY else tl.where(total == 0.0, 1.0, total))
 
@@ -107,6 +128,7 @@ def _attention(
     BM: tl.constexpr,
     BN: tl.constexpr,
     STAGES: tl.constexpr,
+    PREFETCHED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """A program takes BM rows of one key head, and its split's share of the blocks that they see.
@@ -114,7 +136,6 @@ def _attention(
     The rows are queries of one head or, if PACKED, of all heads of the group. The last tiles go first, since under a
     causal mask they take longest. With several splits, `out` gets the sums of values and `states` the rest.
     """
-    _take_turn(EARLY)
     queries, keys, tiles = sizes
     APART: tl.constexpr = 1 if PACKED else GROUP
     program = tl.program_id(0)
@@ -128,17 +149,22 @@ def _attention(
     head = member * KEY_HEADS + key_head if TILED else key_head * GROUP + member
     inside = query < queries
 
-    lane = tl.arange(0, BD)[None, :]
-    x = tl.load(_rows_of(q, sample, head, query)[:, None] + lane * q[4], inside[:, None] & (lane < D), 0.0)
     own_k = (k[0] + sample * k[1] + key_head.to(tl.int64) * k[2], k[3], k[4])
     own_v = (v[0] + sample * v[1] + key_head.to(tl.int64) * v[2], v[3], v[4])
     count = (keys + BN - 1) // BN
-    if mask is None:
-        own = None
-        counts = (keys // BN, count - keys // BN, count)
-    else:
-        own = lists[0] + sample * lists[1] + (0 if PACKED else tile.to(tl.int64) * lists[2])
-        counts = (tl.load(own), tl.load(own + 1), count)
+    own = None if mask is None else lists[0] + sample * lists[1] + (0 if PACKED else tile.to(tl.int64) * lists[2])
+    if EARLY:  # The kernel ahead still runs. A prefetch changes no value, whatever that one writes.
+        for step in tl.static_range(PREFETCHED):
+            guess = _guess_block(own, step, split, count, SPLITS)
+            if guess >= 0:
+                _prefetch_block(own_k, guess * BN, keys, D, BD, BN)
+                _prefetch_block(own_v, guess * BN, keys, DV, BDV, BN)
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+    lane = tl.arange(0, BD)[None, :]
+    x = tl.load(_rows_of(q, sample, head, query)[:, None] + lane * q[4], inside[:, None] & (lane < D), 0.0)
+    counts = (keys // BN, count - keys // BN, count) if mask is None else (tl.load(own), tl.load(own + 1), count)
 
     top, total = tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
     values = tl.zeros((BM, BDV), tl.float32)
@@ -216,7 +242,9 @@ def _attention_join(
     EARLY: tl.constexpr,
 ) -> None:
     """A program joins the splits of one row, always in the same order."""
-    _take_turn(EARLY)
+    if EARLY:  # The kernel ahead is ours and has waited for all others, so the next may start at once.
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BDV)
     record, inside = row * SPLITS + tl.arange(0, BS), tl.arange(0, BS) < SPLITS
     top, total = tl.load(states + 2 * record, inside, float("-inf")), tl.load(states + 2 * record + 1, inside, 0.0)

@@ -7,6 +7,7 @@ from fuse_kernels.sizes import Size, cdiv, hint, power_of_two, surely
 DECODING = 16  # With at most this many queries, the heads of a group share a tile.
 WIDEST = 256
 MOST_SPLITS = 64
+PREFETCHED = 2  # blocks that a program asks the cache for while the kernel ahead still runs
 
 
 class Tile(NamedTuple):
@@ -16,7 +17,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-LARGE_TILES = {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 32, 8, 3)}  # by the head's width
+LARGE_TILES = {64: Tile(128, 64, 4, 3), 128: Tile(64, 64, 4, 3), 256: Tile(128, 32, 8, 3)}  # by the head's width
 
 
 def is_decoding(queries: Size) -> bool:
@@ -39,9 +40,13 @@ def choose_tile(queries: Size, group: int, width: int, itemsize: int, large: boo
 
 
 def choose_splits(programs: Size, queries: Size, keys: Size, tile: Tile, multiprocessors: int) -> int:
-    """Split the keys until the card is full. A symbolic number of keys may grow, and so may one of queries."""
+    """Split the keys until the card is full. A symbolic number of keys may grow, and so may one of queries.
+
+    Beyond 8 splits, joining them takes as long as four more blocks in each.
+    """
     if not (is_decoding(queries) or isinstance(queries, int)):
         return 1
     resident = 2 * multiprocessors if is_decoding(queries) else multiprocessors
-    most = cdiv(keys, tile.keys) // (1 if is_decoding(queries) else 4) if isinstance(keys, int) else MOST_SPLITS
+    blocks = cdiv(keys, tile.keys) if isinstance(keys, int) else 4 * MOST_SPLITS
+    most = max(blocks // 4, min(blocks, 8) if is_decoding(queries) else 1)
     return max(min(resident // max(hint(programs), 1), most, MOST_SPLITS), 1)
