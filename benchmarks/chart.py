@@ -33,7 +33,8 @@ def draw(everything: results.Results) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif", "font.size": 9})
-    found, (setup,) = models(everything), results.setups(everything)
+    found, (release,) = models(everything), results.releases(everything)
+    cards = " or ".join(sorted(set(map(results.card, found.values()))))
     gpu, clock = ([results.speedup(rows, key) for rows in found.values()] for key in ("gpu_us", "us"))
     figure, axes = pyplot.subplots(figsize=(7.5, 0.22 * len(found) + 0.9), layout="constrained")
     colours = [GAIN if ratio > 1 + NOISE else TIE for ratio in gpu]
@@ -42,8 +43,8 @@ def draw(everything: results.Results) -> None:
     axes.plot(clock, list(found), "o", markersize=3.5, color=CLOCK, label="on the clock")
     for place, rows in enumerate(found.values()):
         axes.text(max(1, gpu[place], clock[place]) + 0.015, place, label(rows), va="center")
-    axes.set(xlim=(min(1, *gpu, *clock) - 0.01, max(gpu) + 0.33), ylim=(-0.7, len(found) - 0.3))
-    axes.set_title(f"Whole-model speed-up over stock Inductor ({setup})", loc="left")
+    axes.set(xlim=(min(1, *gpu, *clock) - 0.01, 1.2 * max(gpu)), ylim=(-0.7, len(found) - 0.3))
+    axes.set_title(f"Whole-model speed-up over stock Inductor ({cards}, {release})", loc="left")
     axes.axvline(1, color=CLOCK, linewidth=0.8)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(axis="y", length=0)

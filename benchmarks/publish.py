@@ -31,8 +31,8 @@ def main() -> None:
         parser.error(f"there is no time for {', '.join(missing)}; rivals need --rivals")
     text = results.text(results.load() | given)
     merged = json.loads(text)
-    if len(setups := results.setups(merged)) > 1:
-        parser.error(f"this would mix {' with '.join(sorted(setups))}; measure every workload on one")
+    if len(releases := results.releases(merged)) > 1:
+        parser.error(f"this would mix {' with '.join(sorted(releases))}; measure every workload on one")
     page = tables.rewritten(tables.PAGE.read_text(), merged)
     chart.draw(merged)
     tables.PAGE.write_text(page)

@@ -20,9 +20,12 @@ def speedup(rows: Rows, key: str) -> float:
     return rows[STOCK][key] / rows[OURS][key]
 
 
-def setups(results: Results) -> set[str]:
-    """Each card and release of torch that they were taken with."""
-    return {f"{rows['eager']['card']}, torch {rows['eager']['torch'].partition('+')[0]}" for rows in results.values()}
+def card(rows: Rows) -> str:
+    return rows["eager"]["card"].removeprefix("NVIDIA ").split()[0]
+
+
+def releases(results: Results) -> set[str]:
+    return {f"torch {rows['eager']['torch'].partition('+')[0]}" for rows in results.values()}
 
 
 def shortened(row: Row) -> Row:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 
 from benchmarks.models import MODELS
-from benchmarks.results import DOCS, OURS, STOCK, Results, Rows, speedup
+from benchmarks.results import DOCS, OURS, STOCK, Results, Rows, card, speedup
 from benchmarks.rivals import CHANNELS_LAST, LAYOUT_ALONE, UNBROKEN, VAES
 from benchmarks.targets import CLOCK, OVER_FLOOR, SPEEDUP
 
@@ -73,11 +73,12 @@ SHOWN = {name for names, _ in TABLES.values() for name in names}
 
 def rewritten(page: str, results: Results) -> str:
     for columns, (names, cells) in TABLES.items():
-        header = f"| Workload | {columns} |\n"
+        header = f"| Workload | Card | {columns} |\n"
         old = re.search(re.escape(header) + r"(\|.*\n)+", page)
         if not old:
             raise ValueError(f"{PAGE.name} has no table with the header {header}")
-        lines = [f"| `{name}` | {' | '.join(cells(name, results[name]))} |\n" for name in names if name in results]
+        rows = [[f"`{name}`", card(results[name]), *cells(name, results[name])] for name in names if name in results]
+        lines = [f"| {' | '.join(row)} |\n" for row in rows]
         page = page.replace(old[0], header + "|---" * (header.count("|") - 1) + "|\n" + "".join(lines))
     missing = ", ".join(f"`{name}`" for name in MODEL_ROWS if name not in results) or "none"
     return re.sub(rf"(?<={UNMEASURED})[^.]*", missing, page)

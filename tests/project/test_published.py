@@ -51,7 +51,7 @@ def test_the_chart_tells_a_gain_from_a_tie_and_a_loss(gpu, clock, remark):
     [
         ("inductor@tuned", {"failed": "..."}, "no time for gate_add under inductor@tuned"),
         ("floor", {}, "no time for gate_add under floor"),
-        ("eager", {"us": 1.0, "card": "Another card", "torch": "2.11.0"}, "would mix Another card"),
+        ("eager", {"us": 1.0, "card": "NVIDIA H200", "torch": "2.1.0"}, "would mix torch 2.1.0"),
     ],
 )
 def test_results_that_do_not_fit_are_not_published(backend, row, message, tmp_path, monkeypatch, capsys):
