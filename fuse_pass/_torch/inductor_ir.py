@@ -128,6 +128,10 @@ def is_from_a_kernel(buffer: Any) -> bool:
     return isinstance(V.graph.name_to_buffer.get(buffer.get_name()), ir.ComputedBuffer | ir.ExternKernelOut)
 
 
+def current_graph() -> torch.fx.Graph:
+    return V.graph.graph
+
+
 def in_memory_of(buffer: Any, like: torch.Tensor) -> Any:
     return lowering.as_strided(buffer, *_geometry(like))
 

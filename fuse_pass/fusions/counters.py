@@ -10,7 +10,7 @@ from fuse_kernels.sizes import same
 from fuse_pass.cost.model import Cost, Estimate
 from fuse_pass.fusion import Context, Fusion, Site
 from fuse_pass.rewrite.builder import GraphBuilder
-from fuse_patterns.fx.nodes import aten, fake, is_tensor, source, users
+from fuse_patterns.fx.nodes import aten, fake, is_generated, is_tensor, is_view, source, users
 
 from .matvec import MATVEC
 
@@ -37,7 +37,21 @@ def _advances_a_counter(node: Node) -> bool:
     if not (is_tensor(counter) and type(step) is int and not node.kwargs and source(node).op == "placeholder"):
         return False
     stored = [(user.target, *user.args) for user in users(node)] == [(aten.copy_.default, counter, node)]
-    return stored and same(fake(node).numel(), 1) and fake(node).dtype == fake(counter).dtype
+    fits = stored and same(fake(node).numel(), 1) and fake(node).dtype == fake(counter).dtype
+    return fits and not _is_read_last(source(node), {node, *users(node)})
+
+
+def _is_read_last(counter: Node, seen: set[Node]) -> bool:
+    """Inductor puts off pointwise work that ends in a result or in another input, and would give it the new value."""
+    pending = [counter]
+    while pending:
+        for user in pending.pop().users.keys() - seen:
+            if user.op == "output" or user.target is aten.copy_.default:
+                return True
+            seen.add(user)
+            if (is_generated(user) or is_view(user)) and user.target is not aten.index_put.default:
+                pending.append(user)
+    return False
 
 
 def _kind(node: Node) -> tuple[object, ...]:

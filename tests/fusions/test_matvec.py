@@ -11,7 +11,7 @@ from fuse_pass.options import Options
 from tests.support import products
 from tests.support.checking import Trap, check
 from tests.support.graphs import FORCE, rewritten
-from tests.support.products import PRODUCTS, experts, feed_forward, fp8, int8, matrix, projections, rms
+from tests.support.products import PRODUCTS, experts, feed_forward, fetch, fp8, int8, matrix, projections, rms
 from tests.support.rows import both_ways
 
 
@@ -181,14 +181,6 @@ def test_a_scale_for_each_group_of_terms_has_a_reason():
     assert site.outcome == "left" and "several runs" in site.reason
 
 
-@torch.library.custom_op("matvec_tests::fetch", mutates_args=())
-def fetch(x: torch.Tensor) -> torch.Tensor:
-    return x.clone()
-
-
-fetch.register_fake(torch.empty_like)
-
-
 def test_no_weight_is_read_ahead_of_another_librarys_op():
     def fn(x, first, second):
         return fetch(F.linear(x, first)) * F.linear(x, second)
@@ -284,3 +276,27 @@ def test_with_no_gpu_the_report_still_has_the_norm(rows):
     report = forced(feed_forward(rows), options=Options()).report
     (norm,) = (site for site in report.sites if site.family == "rms_norm")
     assert norm.reason.endswith("a GPU would fuse it") and ("product" in norm.absorbed) == (rows == 1)
+
+
+@pytest.mark.parametrize(
+    ("front", "shape", "taken"),
+    [
+        (F.gelu, (1, 16384), False),
+        (F.gelu, (1, 1024), True),
+        (lambda x: F.rms_norm(x, (16384,)), (1, 16384), True),
+        (lambda x: x.mean(1), (1, 12, 8192), False),
+    ],
+    ids=["long_gelu", "short_gelu", "long_norm", "pooled"],
+)
+def test_work_that_would_not_hide_behind_the_weight_stays_outside(front, shape, taken):
+    with torch.device("meta"):
+        args = randn(*shape), matrix(4096, shape[-1])
+    work = rewritten(lambda x, w: F.linear(front(x), w), *args, fake_gpu=True).work
+    assert work[-1] == "matvec" and (len(work) == 1) == taken
+
+
+def test_a_large_product_with_scattered_rows_has_a_reason():
+    with torch.device("meta"):
+        args = randn(1, 8192, 64), matrix(4096, 8192)
+    (site,) = rewritten(lambda x, w: F.linear(x[..., -1], w), *args, fake_gpu=True).report.sites
+    assert site.outcome == "left" and "slow to read" in site.reason

@@ -13,13 +13,41 @@ from fuse_kernels import hardware
 from fuse_pass import fused_backend
 from tests.support import offline
 from tests.support.generated import check_generated
-from tests.support.products import feed_forward, matrix, named
+from tests.support.products import feed_forward, fetch, matrix, named
 
 
 @pytest.mark.many
 @pytest.mark.parametrize("name", ["ragged", "projections", "experts", "int8", "weight_is_a_view", "residual_in_place"])
 def test_it_gives_eagers_results(name, kernels, pretending):
     check_generated(kernels, pretending, named, name, force=True)
+
+
+def counted(name):
+    """The first counter's old value is needed for another input."""
+
+    def saved(first, second, third, cache, x):
+        cache.copy_(first)
+
+    def masked(first, second, third, cache, x):
+        cache.copy_(torch.where(torch.arange(8, device=x.device)[:, None] == first, x, cache))
+
+    def indexed(first, second, third, cache, x):
+        cache.index_copy_(0, first.view(1), x)
+
+    write = locals()[name]
+
+    def fn(first, second, third, cache, x):
+        write(first, second, third, cache, x)
+        for counter in (first, second, third):
+            counter.add_(1)
+        return F.rms_norm(x, (32,))
+
+    return fn, (*map(torch.tensor, (3, 5, 7)), randn(8, 32), randn(1, 32))
+
+
+@pytest.mark.parametrize("name", ["saved", "masked", "indexed"])
+def test_a_counter_advances_behind_those_that_read_it(name, kernels, pretending):
+    check_generated(kernels, pretending, counted, name, force=True)
 
 
 def launches_of_a_step(layers):
@@ -67,6 +95,10 @@ def loads_ahead(name):
         y = F.linear(x, first)
         return torch.bmm(second.view(2, 16, 48)[y[0, :2].argsort()], y.expand(2, -1)[..., None])
 
+    def fetched(x, first, second, bias):
+        y = F.linear(x, first)
+        return y[:, :32] + F.linear(fetch(y), second)
+
     args = randn(1, 64), matrix(48, 64), matrix(32, 48), randn(32)
     code = offline.generated_code(locals()[name], args, backend="fuse_pass")
     ahead = [kernel.asm["ptx"].split("griddepcontrol.wait")[-2] for kernel in offline.build(code).values()]
@@ -74,7 +106,9 @@ def loads_ahead(name):
     return [text.count("ld.global") for text in ahead]
 
 
-@pytest.mark.parametrize(("name", "expected"), [("chain", [0, 2]), ("written", [0, 1]), ("chosen", [0, 0])])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("chain", [0, 2]), ("written", [0, 1]), ("chosen", [0, 0]), ("fetched", [0, 0])]
+)
 def test_only_what_no_running_kernel_can_write_is_loaded_ahead_of_the_wait(name, expected, pretending):
     assert pretending(loads_ahead, name) == expected
 

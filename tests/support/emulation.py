@@ -41,6 +41,8 @@ class Launcher:
     def _launch(self, *args):
         if self.kernel.fn.__name__.startswith("fuse_pass"):
             return self.kernel[args[-3:]](*args[:-3])
+        if self.kernel.fn.__name__.startswith("triton_for"):  # One program serves each of a few small tensors.
+            return self.kernel[(len(args),)](*args)
         given = dict(zip(self.kernel.arg_names, args, strict=False))
         blocks = {name: size for name, size in BLOCKS.items() if name in self.kernel.arg_names}
         blocks["XBLOCK"] //= 64 if given.keys() & {"ynumel", "r0_numel"} else 1

@@ -15,6 +15,14 @@ def matrix(*shape, dtype=BF16):
     return (torch.randn(shape) / shape[-1] ** 0.5).to(dtype)
 
 
+@torch.library.custom_op("matvec_tests::fetch", mutates_args=())
+def fetch(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+fetch.register_fake(torch.empty_like)
+
+
 def rms(x, weight):
     """As transformers writes it."""
     wide = x.float()

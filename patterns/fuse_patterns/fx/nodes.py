@@ -179,6 +179,12 @@ def is_generated(node: Node) -> bool:
     return is_fusible(node) or getattr(node.target, "overloadpacket", None) in GENERATED
 
 
+def is_foreign(node: Node) -> bool:
+    """Return whether it calls an op of another library, which may write memory that the graph does not know of."""
+    called = node.args[0] if node.target is torch.ops.higher_order.auto_functionalized_v2 else node.target
+    return getattr(called, "namespace", "aten") not in ("aten", "prims", "fuse_pass")
+
+
 def readers(node: Node, counts: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
     """Yield the users that do something with the values, looking through views, and no-ops unless one `counts`."""
     for user in users(node):

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fuse_kernels.ir.nodes import HEAD, REDUCTIONS, Index, LoopNest, Store, Value, Var, lanes_of, walk
 from fuse_kernels.sizes import hint
-from fuse_patterns.fx.nodes import aten, fake, is_view, numel, users
+from fuse_patterns.fx.nodes import aten, fake, is_foreign, is_view, numel, users
 from fuse_patterns.region.grow import can_be_result, with_operands
 from fuse_patterns.region.index_maps import At, broadcast
 from fuse_patterns.region.index_ranges import Unsupported, pieces, renamed, whole
@@ -20,6 +20,7 @@ from fuse_patterns.region.to_ir import RegionToIR, converted
 
 from .grow import MOST_EXPERTS, behind, fronts
 from .products import Product, factors
+from .repeats import check_repeats
 
 MOST_WORK = 32  # values for each term of a product. Every program repeats those on the rows.
 
@@ -103,6 +104,8 @@ def _traced(products: Sequence[Product], front: frozenset[Node], after: frozense
     nests = _product_nests(to_ir, [end for end in ends if end not in front], products)
     if not nests:
         raise Unsupported("nothing uses its result")
+    for nest in nests:
+        check_repeats(nest, products)
     if front or after:
         _check_work(nests, products)
     nests += loop_nests_for(to_ir, [end for end in ends if end in front], ())
@@ -119,8 +122,7 @@ def _traced(products: Sequence[Product], front: frozenset[Node], after: frozense
 
 def _has_foreign_op(node: Node, end: Node) -> bool:
     while (node := node.next) < end:
-        called = node.args[0] if node.target is torch.ops.higher_order.auto_functionalized_v2 else node.target
-        if getattr(called, "namespace", "aten") not in ("aten", "prims", "fuse_pass"):
+        if is_foreign(node):
             return True
     return False
 

@@ -164,7 +164,7 @@ def _attention(
 
     lane = tl.arange(0, BD)[None, :]
     x = tl.load(_rows_of(q, sample, head, query)[:, None] + lane * q[4], inside[:, None] & (lane < D), 0.0)
-    counts = (keys // BN, count - keys // BN, count) if mask is None else (tl.load(own), tl.load(own + 1), count)
+    counts = (keys // BN, count - keys // BN, count) if own is None else (tl.load(own), tl.load(own + 1), count)
 
     top, total = tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
     values = tl.zeros((BM, BDV), tl.float32)
