@@ -117,4 +117,7 @@ def _(results: list[Tensor], inputs: list[Tensor], sizes: list[int], site: int) 
 
 
 def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
+    """One that has the order keeps its strides too, such as a mask whose rows are padded for a library."""
+    if dimension_order(tensor) == order:
+        return tensor
     return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(tensor.ndim)])

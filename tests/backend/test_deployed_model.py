@@ -14,6 +14,7 @@ import fuse_pass
 from benchmarks import deployments
 from benchmarks.models import BF16, Workload, prepare
 from tests.support.blocks import WIDTH, Block, inputs
+from tests.support.checking import left_sites
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 SLOW_CPU = pytest.param("cpu", marks=pytest.mark.slow)
@@ -123,7 +124,7 @@ def test_new_sizes_and_strides_compile_no_more_often_than_under_inductor(dynamic
 
     with fuse_pass.record() as report:
         assert compilations(backend_for(device)) <= compilations("inductor")
-    assert report.fused == report.found, report
+    assert not left_sites(report), report
     assert_fused(report)
 
 
@@ -172,7 +173,8 @@ def test_gradients_are_as_close_to_eagers_as_inductors(deploy, device):
     for force in (False, True):
         with fuse_pass.record() as report:
             assert error(step(fuse_pass.FusedBackend(force=force)), want) <= 1.25 * stock
-        assert report.found and bool(report.fused) == force, report
+        has_frozen_sites = device == "cuda" and deploy is deployments.lora_training  # in front of the first adapter
+        assert report.found and bool(report.fused) == (force or has_frozen_sites), report
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
@@ -199,7 +201,7 @@ def test_each_of_two_unmerged_loras_gives_its_own_results(device):
             net.set_adapter(name)
             results.append(assert_right(compiled, work))
     assert error(results[1], results[0]) > 3 * TOLERANCE[BF16]
-    assert_fused(report)
+    assert_fused(report, SITES | {"norm_act": 0})  # On so small an image, the adapter's cast would cost a launch.
 
 
 def offloaded(deploy, device):

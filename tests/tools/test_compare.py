@@ -97,7 +97,7 @@ def test_on_a_gpu_it_has_every_figure():
     with torch.no_grad():
         comparison = fuse_pass.compare(Block().cuda(), *(given.cuda() for given in inputs(64)))
     print(comparison)
-    assert comparison.report.found == SITES
+    assert comparison.report.fused == SITES
     for result in (comparison.eager, comparison.inductor, comparison.fuse_pass):
         assert min(result.seconds, result.glue_seconds, result.peak_bytes) > 0
         assert result.error < 1e-4

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from fuse_kernels.ops.group_norm.op import GroupNorm
 from fuse_kernels.ops.rowwise import Rows
 from fuse_pass import FusedBackend
 from fuse_pass.options import Options
+from fuse_pass.verify import sites
 from fuse_pass.verify.sites import VerificationError
 from fuse_patterns.fx import pointwise
 from fuse_patterns.fx.nodes import aten
@@ -122,3 +124,12 @@ def test_uninitialised_memory_in_a_result_is_not_compared():
     for litter in range(10):
         del [torch.full((4096,), 10.0**litter) for _ in range(3)][:]
         torch.testing.assert_close(compiled(x)[0], rms(x))
+
+
+def test_the_library_gets_a_mask_with_the_strides_that_it_was_given():
+    """On a GPU, efficient attention refuses a mask whose rows are not aligned."""
+    q, k, mask = randn(2, 4, 3, 16), randn(2, 4, 5, 16), randn(2, 1, 3, 8)[..., :5].expand(2, 4, 3, 5)
+    backend, _ = rewriting(Options(force=True, verify=True))
+    with torch.no_grad(), mock.patch.object(sites._Eager, "run", autospec=True, side_effect=sites._Eager.run) as run:
+        torch.compile(lambda *args: F.scaled_dot_product_attention(*args), backend=backend)(q, k, k + 1, mask)
+    assert [given.stride() for given in run.call_args.args[1:] if given.shape == mask.shape] == [mask.stride()]

@@ -66,35 +66,6 @@ def _listed(own: tl.tensor, place: tl.tensor, counts: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _prefetch_block(
-    x: tl.tuple, start: tl.tensor, keys: tl.tensor, WIDTH: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr
-) -> None:
-    slot, lane = tl.minimum(start + tl.arange(0, BN), keys - 1), tl.minimum(16 * tl.arange(0, BD // 16), WIDTH - 1)
-    pointers = x[0] + slot.to(tl.int64)[:, None] * x[1] + lane[None, :] * x[2]
-    if not INTERPRETED:
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
-
-
-@triton.jit
-def _guess_block(
-    own: tl.tensor, step: tl.constexpr, split: tl.tensor, count: tl.tensor, SPLITS: tl.constexpr
-) -> tl.tensor:
-    """Return the block that a split takes at that step, or -1.
-
-    The list may not be written yet. So it is read past the L1 cache, and any numbers in it give a block that exists.
-    """
-    fulls, partials = count, 0
-    if own is not None:
-        fulls, partials = tl.load(own, volatile=True), tl.load(own + 1, volatile=True)
-    first, end = _share(fulls + partials, split, SPLITS)
-    block = first + step
-    if own is not None:
-        at = tl.where(block < fulls, block, count - 1 - (block - fulls))
-        block = tl.load(own + 2 + at, (at >= 0) & (at < count), -1, volatile=True)
-    return tl.where((first + step < end) & (block < count), block, -1)
-
-
-@triton.jit
 def _normalised(values: tl.tensor, total: tl.tensor, NAN_IF_EMPTY: tl.constexpr) -> tl.tensor:
     return values / (total if NAN_IF_EMPTY else tl.where(total == 0.0, 1.0, total))
 
@@ -128,7 +99,6 @@ def _attention(
     BM: tl.constexpr,
     BN: tl.constexpr,
     STAGES: tl.constexpr,
-    PREFETCHED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """A program takes BM rows of one key head, and its split's share of the blocks that they see.
@@ -153,12 +123,7 @@ def _attention(
     own_v = (v[0] + sample * v[1] + key_head.to(tl.int64) * v[2], v[3], v[4])
     count = (keys + BN - 1) // BN
     own = None if mask is None else lists[0] + sample * lists[1] + (0 if PACKED else tile.to(tl.int64) * lists[2])
-    if EARLY:  # The kernel ahead still runs. A prefetch changes no value, whatever that one writes.
-        for step in tl.static_range(PREFETCHED):
-            guess = _guess_block(own, step, split, count, SPLITS)
-            if guess >= 0:
-                _prefetch_block(own_k, guess * BN, keys, D, BD, BN)
-                _prefetch_block(own_v, guess * BN, keys, DV, BDV, BN)
+    if EARLY:  # The kernel ahead may still run.
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
 

@@ -17,7 +17,7 @@ from fuse_kernels.plan import Plan, constant
 from fuse_kernels.sizes import broadcasts_to, cdiv, dense_strides, hint, plain, power_of_two, spans
 
 from . import kernels
-from .tiling import PREFETCHED, WIDEST, Tile, block_width, choose_splits, is_decoding
+from .tiling import WIDEST, Tile, block_width, choose_splits, is_decoding
 from .visible_blocks import VisibleBlocks, bias_of, strided
 
 S, BIAS = Value("load", "s"), Value("load", "bias")
@@ -138,7 +138,7 @@ class Attention(Op):
             device_function(score, [S, BIAS], scalars),
             None if unbiased == S else device_function(unbiased, [S], scalars),
             *(tl.constexpr(self.scale), tl.constexpr(self.fill), self.nan_if_empty, key_heads, group, self.tiled),
-            *(packed, splits, *widths, tile.rows, tile.keys, tile.stages, PREFETCHED, False),
+            *(packed, splits, *widths, tile.rows, tile.keys, tile.stages, False),
             writes=[out] if states is None else [sums, states],
             early=packed,
         )

@@ -7,7 +7,6 @@ from fuse_kernels.sizes import Size, cdiv, hint, power_of_two, surely
 DECODING = 16  # With at most this many queries, the heads of a group share a tile.
 WIDEST = 256
 MOST_SPLITS = 64
-PREFETCHED = 2  # blocks that a program asks the cache for while the kernel ahead still runs
 
 
 class Tile(NamedTuple):
