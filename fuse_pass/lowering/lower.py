@@ -5,22 +5,18 @@ The plan is made here, where the strides of the inputs are final. No op is left 
 
 import dataclasses
 import functools
-import weakref
 from typing import Any
 
 import sympy
 import torch
-from torch.fx import Graph
 
 from fuse_kernels import hardware
 from fuse_kernels.op import OPS, Op
 from fuse_kernels.ops.restride import restride
 from fuse_pass._torch import inductor_ir, tensor_meta
-from fuse_patterns.fx.nodes import is_foreign
 
+from . import early_launch
 from .entry_kernel import entry_for
-
-_FOREIGN: weakref.WeakKeyDictionary[Graph, bool] = weakref.WeakKeyDictionary()
 
 
 def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
@@ -58,13 +54,14 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
     op = kind(*stand_in(given.arguments()))
     if op.no_kernel(device):
         return None
-    steady = _steady({x: buffers[id(x)] for x in op.tensor_arguments()}) if hardware.launches_early(device) else []
+    early = early_launch.pays(kind, device)
+    steady = early_launch.steady({x: buffers[id(x)] for x in op.tensor_arguments()}) if early else []
     with inductor_ir.planning():
         plan = op.plan(hardware.multiprocessors(device), spare, steady)
     for result, old in plan.overwrites:
         buffers[id(result)] = inductor_ir.in_memory_of(buffers[id(old)], result)
     for launch in plan.launches:
-        nested, options = launch.on(device)
+        nested, options = launch.call(early)
         entry = entry_for(dataclasses.replace(launch, args=nested))
         arguments = {name: resolve(argument) for name, argument in entry.arguments.items()}
         inductor_ir.launch(entry.kernel, entry.declaration, launch.programs, arguments, options)
@@ -76,19 +73,3 @@ def register() -> None:
     inductor_ir.register_lowering(restride, inductor_ir.with_order)
     for kind in OPS.values():
         inductor_ir.register_lowering(kind.overload, functools.partial(_lower, kind))
-
-
-def _steady(inputs: dict[torch.Tensor, Any]) -> list[torch.Tensor]:
-    """Return the inputs that no kernel can still be writing when ours starts early.
-
-    The graph's first kernel follows its caller's last one, and another library's op may be what fetches a weight.
-    """
-    if _has_foreign_op(inductor_ir.current_graph()) or not any(map(inductor_ir.is_from_a_kernel, inputs.values())):
-        return []
-    return [tensor for tensor, buffer in inputs.items() if inductor_ir.is_steady(buffer)]
-
-
-def _has_foreign_op(graph: Graph) -> bool:
-    if graph not in _FOREIGN:
-        _FOREIGN[graph] = any(map(is_foreign, graph.nodes))
-    return _FOREIGN[graph]

@@ -27,9 +27,9 @@ class Launch:
     writes: tuple[Tensor, ...]
     early: bool = False  # whether it gains from an early launch; its last argument then says that it has one
 
-    def on(self, device: torch.device) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Return its arguments and Triton's options on that device."""
-        if self.early and hardware.launches_early(device):
+    def call(self, may_be_early: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return its arguments and Triton's options."""
+        if self.early and may_be_early:
             return (*self.args[:-1], True), TRITON_OPTIONS | {"launch_pdl": True}
         return self.args, TRITON_OPTIONS
 
@@ -73,6 +73,6 @@ def run(plan: Plan, inputs: dict[int, Tensor], device: torch.device) -> list[Ten
 
     with torch.cuda.device(device if device.type == "cuda" else -1):
         for launch in plan.launches:
-            args, options = launch.on(device)
+            args, options = launch.call(hardware.launches_early(device))
             launch.kernel[(launch.programs,)](*map_tensors(argument, args), num_warps=launch.warps, **options)
     return [resolve(t) for t in plan.outputs]

@@ -117,8 +117,10 @@ def attention_targets(name):
 
 
 def matvec_targets(name):
-    code = code_of(named, (name,), force=True)
-    return [targets(offline.build(code, card).values()) for card in cards_for(name)]
+    early = code_of(named, (name,), force=True)
+    with mock.patch.object(hardware, "launches_early", return_value=False):
+        late = code_of(named, (name,), force=True)
+    return [targets(offline.build(early if card >= 90 else late, card).values()) for card in cards_for(name)]
 
 
 @pytest.mark.slow

@@ -135,13 +135,11 @@ def gathered_afterwards():
         r = r + x @ mix
         return [y.view(-1, 32)[at.sort().values] @ mix for y in (r, rms(r).to(r.dtype))]
 
-    return fn, (randn(1, 6, 32), randn(1, 6, 32), randn(32, 32), torch.tensor([3, 1, 1]))
+    return fn, (randn(1, 20, 32), randn(1, 20, 32), randn(32, 32), torch.arange(20) % 7)
 
 
 def test_a_program_is_one_line_in_inductors_comments(pretending):
-    assert re.search(
-        r"^#.*fuse_pass\.(rows|matvec).*y0\[.*kwargs", pretending(forced_code, gathered_afterwards, False), re.M
-    )
+    assert re.search(r"^#.*fuse_pass\.rows.*y0\[.*kwargs", pretending(forced_code, gathered_afterwards, False), re.M)
 
 
 def test_a_result_takes_the_memory_of_a_product_that_is_not_needed_again(pretending):

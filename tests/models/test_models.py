@@ -118,6 +118,5 @@ def test_rewritten_models_give_eagers_values_in_fp32(build):
         fn(z)
     activations = [event for event in profile.events() if event.name == "aten::silu"]
     result = rewritten(lambda z: [t.flatten() for t in tree_leaves(fn(z))], z)
-    left = re.findall(r"(?m)^\w+ = silu\(", result.text)
-    assert sum("SiLU" in site.reason for site in result.report.sites) == len(activations) - len(left) > 0
-    assert len(left) == (11 if build is scale_shift_unet else 0)  # those of the time embedding
+    assert not re.search(r"(?m)^\w+ = silu\(", result.text)
+    assert sum("SiLU" in site.reason for site in result.report.sites) == len(activations) > 0

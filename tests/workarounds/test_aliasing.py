@@ -219,3 +219,17 @@ def views_of_a_copy():
 
 def test_views_of_one_copy_still_share_its_memory(kernels, pretending):
     check_generated(kernels, pretending, views_of_a_copy, force=True)
+
+
+def snapshot_then_write():
+    def fn(k, cos, sin, slots, keys):
+        keys[:, :4] = half_split(rms(k), cos, sin)
+        kept = keys.clone()
+        keys.scatter_(1, slots[:, None, None].expand(k.shape), keys.flip(1)[:, :4].clone())
+        return kept
+
+    return fn, snapshot()[1]
+
+
+def test_a_returned_copy_misses_a_later_write(kernels, pretending):
+    check_generated(kernels, pretending, snapshot_then_write, force=True)

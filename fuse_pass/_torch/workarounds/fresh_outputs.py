@@ -49,8 +49,10 @@ def keep_apart(graph: Graph) -> None:
     for memory, places in sharing.items():
         first = results[places[0]]
         if _oldest_state(first) in written or owners.setdefault(memory_of(first), memory) != memory:
-            with graph.inserting_before(output):
-                for place, view in zip(places, _views_of_a_copy([results[place] for place in places]), strict=True):
+            views = [results[place] for place in places]
+            ready = max([*views, *graph.find_nodes(op="placeholder")])
+            with graph.inserting_before(ready.next):  # Any later, and the input might have been written again.
+                for place, view in zip(places, _views_of_a_copy(views), strict=True):
                     results[place] = view
             output.update_arg(0, results[0] if isinstance(output.args[0], Node) else tuple(results))
 
