@@ -14,7 +14,7 @@ HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Each empty cache would build trial programs for the CPU.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Inductor's scalar C++ builds in under half the time.
 if "PYTEST_XDIST_WORKER" in os.environ:  # There is a worker for each core already.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -60,7 +60,7 @@ def test_the_lists_of_a_window():
 
 @pytest.mark.parametrize("queries", [1, 130])
 def test_a_hidden_block_is_never_read(queries, kernel_device):
-    op = attention(*qkv(2, 4, 2, queries, 512), filled(512, 100, 256))
+    op = attention(*qkv(2, 2, 1, queries, 512), filled(512, 100, 256))
     (want,) = op.run_kernels(132)
     for cache in (op.k, op.v):
         cache[0, :, 128:], cache[1, :, 256:] = math.nan, math.nan

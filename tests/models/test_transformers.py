@@ -63,7 +63,15 @@ def test_a_public_model_has_its_sites_fused_and_keeps_its_values(name):
     starts = [
         (len(start), count) for count, each in ROTATED.items() for start in each.split() if name.startswith(start)
     ]
-    want = call(work, torch.compile(work.fn, backend="eager"))
-    torch.testing.assert_close(call(work, torch.compile(work.fn, backend=backend)), want, rtol=1e-4, atol=1e-4)
+
+    def either(graph, inputs):
+        """One trace by Dynamo serves both calls."""
+        rewritten = backend(graph, inputs)
+        return lambda *args: (rewritten if fusing else graph)(*args)
+
+    compiled, fusing = torch.compile(work.fn, backend=either), True
+    got = call(work, compiled)
     assert result.report.fused["qk_norm_rope"] >= max(starts, default=(0, 2))[1]
     assert [site for site in left_sites(result.report) if site.family != "norm_act"] == []
+    fusing = False
+    torch.testing.assert_close(got, call(work, compiled), rtol=1e-4, atol=1e-4)
