@@ -16,7 +16,8 @@ def of_group(group):
 
 
 @pytest.mark.parametrize(
-    "group", [pytest.param(group, marks=[pytest.mark.slow] * (group != "subgraphs")) for group in GROUPS]
+    "group",
+    [pytest.param(group, marks=[pytest.mark.slow, pytest.mark.once] * (group != "subgraphs")) for group in GROUPS],
 )
 def test_the_decisions_are_the_pinned_ones(group, pretending):
     golden, lines = Path(__file__).with_name("golden") / f"{group}.txt", pretending(of_group, group)

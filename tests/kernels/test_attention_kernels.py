@@ -21,6 +21,7 @@ def check(op, multiprocessors):
     compare("result", op.run_kernels(multiprocessors)[0], op.run_reference()[0], TOLERANCE[op.q.dtype])
 
 
+@pytest.mark.many
 @EACH
 @pytest.mark.parametrize("multiprocessors", [1, 132], ids=["whole", "split"])
 def test_the_kernels_match_the_reference(name, multiprocessors, kernel_device):

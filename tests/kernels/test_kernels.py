@@ -47,6 +47,7 @@ def test_kernels_equal_the_reference(name, kernel_device):
 
 
 @pytest.mark.many
+@pytest.mark.once
 @pytest.mark.parametrize("tiling", SPLIT_TILINGS)
 @pytest.mark.parametrize("name", GROUP_NORMS)
 def test_group_norm_split_over_programs(name, tiling, kernel_device, monkeypatch):

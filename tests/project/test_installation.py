@@ -26,6 +26,7 @@ def contents(roots):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_wheel_and_a_git_url_install_every_file_and_the_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = tmp_path / "source"
