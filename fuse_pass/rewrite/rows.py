@@ -24,12 +24,15 @@ from .builder import GraphBuilder
 from .complex_to_real import ComplexToReal
 from .paired_tables import PairedTables
 
+# Inductor may drop a copy of the written tensor, and the guards against that do not reach through the partitioner.
+WRITES_IN_TRAINING = "it writes in place, in a graph with gradients; use torch.no_grad() for inference"
+
 
 def row_site(region: Region, context: Context) -> Site:
     """Return the site of a region that a matcher has grown and named."""
     region = exactly(region) if context.exact else region
-    if region.unsupported:
-        return Declined(region.unsupported, region.nodes, " + ".join(region.features), region.anchors)
+    if reason := region.unsupported or (context.training and region.writes and WRITES_IN_TRAINING):
+        return Declined(reason, region.nodes, " + ".join(region.features), region.anchors)
     return RowOpSite(region, context.layout)
 
 

@@ -9,7 +9,7 @@ from expecttest import assert_expected_inline
 
 from benchmarks.subgraphs import half_split, rms
 from fuse_kernels._torch import write_order
-from fuse_pass import FusedBackend
+from fuse_pass import FusedBackend, record
 from fuse_pass.options import Options
 from fuse_pass.verify.sites import VerificationError
 from fuse_patterns.region import region
@@ -106,6 +106,17 @@ def test_a_cache_that_is_moved_behind_the_store(step, kernels, pretending):
 @pytest.mark.parametrize("copy", COPIES)
 def test_a_copy_of_the_cache_stays_a_copy(copy, kernels, pretending):
     check_generated(kernels, pretending, snapshot, copy)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_store_is_left_in_a_graph_with_gradients(training):
+    store, args = snapshot()
+    backend = FusedBackend(force=True)
+    compiled = torch.compile(lambda weight, *args: (store(*args), weight.sin()), backend=backend)
+    with record() as report, torch.enable_grad():
+        compiled(torch.randn(4, requires_grad=training), *args)
+    (site,) = report.sites
+    assert (site.outcome, "writes in place" in site.reason) == (("left", True) if training else ("fused", False))
 
 
 def read_as_complex():
