@@ -232,6 +232,18 @@ def test_views_of_one_copy_still_share_its_memory(kernels, pretending):
     check_generated(kernels, pretending, views_of_a_copy, force=True)
 
 
+def test_graphs_that_differ_only_in_a_dropped_copy_are_cached_apart():
+    def halves(copy):
+        def fn(k, cos, sin):
+            turned = half_split(rms(k), cos, sin)
+            return turned[0, 0], copy(turned)[0, 1]
+
+        return fn
+
+    for copy in (lambda turned: turned, torch.clone):
+        check(Trap(halves(copy), [store_then("roll")[1][:3]]), FusedBackend(force=True))
+
+
 def snapshot_then_write():
     def fn(k, cos, sin, slots, keys):
         keys[:, :4] = half_split(rms(k), cos, sin)

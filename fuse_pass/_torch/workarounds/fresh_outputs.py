@@ -33,6 +33,7 @@ def mark(graph: Graph) -> None:
         for place, node in enumerate(tensor_meta.tree_leaves(output.args))
         if isinstance(node, Node) and is_tensor(node) and memory_of(node) not in states
     }
+    graph.owning_module.meta[FRESH] = output.meta[FRESH]  # Inductor's cache key holds this, and no node's notes.
 
 
 def keep_apart(graph: Graph) -> None:
