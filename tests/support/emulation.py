@@ -43,14 +43,15 @@ class Launcher:
             return self.kernel[args[-3:]](*args[:-3])
         if self.kernel.fn.__name__.startswith("triton_for"):  # One program serves each of a few small tensors.
             return self.kernel[(len(args),)](*args)
-        given = dict(zip(self.kernel.arg_names, args, strict=False))
-        blocks = {name: size for name, size in BLOCKS.items() if name in self.kernel.arg_names}
+        names = [re.sub("^([zZ])0_", r"\1", name) for name in self.kernel.arg_names]  # Newer releases number that axis.
+        given = dict(zip(names, args, strict=False))
+        blocks = {name: BLOCKS[name] for name in names[len(args) :]}
         blocks["XBLOCK"] //= 64 if given.keys() & {"ynumel", "r0_numel"} else 1
-        for axis in re.findall(r"([xyz])mask = tl.full", inspect.getsource(self.kernel.fn)):  # a block must divide it
-            while given[f"{axis}numel"] % blocks[f"{axis.upper()}BLOCK"]:
+        for axis in re.findall(r"([xyz])(?:0_)?mask = tl.full", inspect.getsource(self.kernel.fn)):
+            while given[f"{axis}numel"] % blocks[f"{axis.upper()}BLOCK"]:  # With no mask, a block must divide it.
                 blocks[f"{axis.upper()}BLOCK"] //= 2
         grid = [triton.cdiv(given.get(f"{axis}numel", 1), blocks.get(f"{axis.upper()}BLOCK", 1)) for axis in "xyz"]
-        return self.kernel[tuple(grid)](*args, **blocks)
+        return self.kernel[tuple(grid)](*args, *blocks.values())
 
 
 def poisoned(shape, strides, dtype):
