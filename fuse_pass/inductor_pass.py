@@ -80,9 +80,11 @@ class StandalonePass(FusePass):
             with fx_graph.undone_on_error(graph):
                 _prepare_inductor()
                 hooks.remember_caller()
-                whole = recompose(graph, self.options.kept_whole)
+                given = set(graph.nodes)
+                recompose(graph, self.options.kept_whole)
                 report = driver.run(graph, self.options, training, recording(), settings.why_not_without_backend())
-                decompositions.decompose(node for node in graph.nodes if node in whole)
+                whole = decompositions.calls_of(graph, self.options.kept_whole)
+                decompositions.decompose(node for node in whole if node not in given)
                 return report
         except Exception as error:
             if faults.must_raise(error, self.options):

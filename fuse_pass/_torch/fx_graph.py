@@ -1,7 +1,7 @@
 """Fake values, symbolic sizes, functionalised calls and tracing, for edits to an ATen graph."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -110,8 +110,11 @@ def size_node(graph: Graph, size: torch.SymInt) -> Any:
     return getattr(result, "node", result)
 
 
-def traced_call(function: Any, args: Any, kwargs: Any) -> tuple[Graph, list[Node]]:
-    """Trace a call with Inductor's decompositions. Return its graph, and the nodes that its placeholders stand for."""
+def traced_call(function: Any, args: Any, kwargs: Any, whole: Collection[Any] = ()) -> tuple[Graph, list[Node]]:
+    """Trace a call with Inductor's decompositions, but for the ops that stay `whole`.
+
+    Return its graph, and the nodes that its placeholders stand for.
+    """
     inputs = list(dict.fromkeys(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Node)))
 
     def call(*values: Any) -> Any:
@@ -121,7 +124,9 @@ def traced_call(function: Any, args: Any, kwargs: Any) -> tuple[Graph, list[Node
     values = [given.meta["val"] for given in inputs]
     with faking(values):
         distinct = [v.detach() if isinstance(v, torch.Tensor) else v for v in values]
-        return make_fx(call, select_decomp_table())(*distinct).graph, inputs
+        table = select_decomp_table()
+        table = {op: rule for op, rule in table.items() if op not in whole} if whole else table
+        return make_fx(call, table)(*distinct).graph, inputs
 
 
 def has_side_effect(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from .attention import ATTENTIONS
 from .attention_masks import SHARED_MASKS
+from .convolution import CONVOLUTIONS
 from .counters import COUNTERS
 from .matvec import MATVECS
 from .norm_act import NORM_ACT
@@ -11,6 +12,7 @@ from .upsample import UPSAMPLE
 
 FUSIONS = (
     ATTENTIONS,
+    CONVOLUTIONS,
     NORM_ACT,
     ROTATED,
     UNROTATED,

@@ -56,12 +56,28 @@ class Layout:
 
     def __init__(self, graph: Graph, may_change: Callable[[Node], bool], training: bool) -> None:
         found = convolutions(graph)
-        planar = [node for node in found if fake(node).ndim == 4]
-        self.eager_orders = {node: dimension_order(fake(source(node))) for node in found}
-        self.ours = {node for node in found if may_change(node) and gains_from_channels_last(node)}
-        inductors = planar and settings.inductor_prefers_channels_last(graph, training)
-        self.has_image_op = False
-        self.all = self.ours | set(planar if inductors else ())
+        self.may_change = may_change
+        planar = any(fake(node).ndim == 4 for node in found)
+        self.inductor_converts = planar and settings.inductor_prefers_channels_last(graph, training)
+        self.eager_orders: dict[Node, list[int]] = {}
+        self.ours: set[Node] = set()
+        self.all: set[Node] = set()
+        self.has_site = False
+        for node in found:
+            self._add(node, may_change(node))
+
+    def _add(self, convolution: Node, may_change: bool) -> None:
+        self.eager_orders[convolution] = dimension_order(fake(source(convolution)))
+        if may_change and gains_from_channels_last(convolution):
+            self.ours.add(convolution)
+        if convolution in self.ours or (self.inductor_converts and fake(convolution).ndim == 4):
+            self.all.add(convolution)
+
+    def replace(self, old: Node, new: Node) -> None:
+        """A site has asked for a convolution in another form."""
+        self._add(new, self.may_change(old))
+        self.ours.discard(old)
+        self.has_site = True
 
     def feeds_convolution(self, node: Node) -> bool:
         return self._near(node, users)
@@ -80,7 +96,7 @@ class Layout:
 
     def is_worth_applying(self) -> bool:
         """With no op of ours between them, 2-D convolutions and a lone 3-D one are as well off with Inductor."""
-        return bool(self.ours) and (self.has_image_op or sum(fake(node).ndim == 5 for node in self.ours) > 1)
+        return bool(self.ours) and (self.has_site or sum(fake(node).ndim == 5 for node in self.ours) > 1)
 
     def convert(self, builder: GraphBuilder) -> int:
         """Make our convolutions channels-last, and return their number."""

@@ -21,8 +21,7 @@ from fuse_patterns.region.supported_ops import reduced_axes
 Guesses = Iterator[tuple[Any, ...]]
 
 
-def recompose(graph: Graph, ops: Collection[Any]) -> set[Node]:
-    """Return the calls that were put together."""
+def recompose(graph: Graph, ops: Collection[Any]) -> None:
     wanted = {str(op): op for op in GUESSES.keys() & ops if decompositions.has_decomposition(op)}
     calls: dict[tuple[Any, Hashable], list[Node]] = {}
     for node in graph.nodes:
@@ -32,7 +31,6 @@ def recompose(graph: Graph, ops: Collection[Any]) -> set[Node]:
     builder = GraphBuilder(graph)
     for (op, _), nodes in calls.items():
         _recompose_call(builder, op, nodes)
-    return {node for node in builder.made if node.target in ops}
 
 
 def _recompose_call(builder: GraphBuilder, op: Any, nodes: Sequence[Node]) -> None:

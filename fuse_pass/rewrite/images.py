@@ -65,7 +65,7 @@ class ImageOpSite(Site):
             replacements.append((self.biased.get(kept, kept), builder.moved(end, extras[0], inverse(site.total.views))))
         for tail in site.placement.tails if site.placement else ():
             replacements.insert(1, (tail, extras[-1]))
-        self.layout.has_image_op = True
+        self.layout.has_site = True
         return replacements
 
     def replace(self, builder: GraphBuilder, replacements: Sequence[tuple[Node, Node]]) -> None:

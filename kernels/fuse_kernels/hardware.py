@@ -19,6 +19,8 @@ class Card:
     exact_under: tuple[str, ...] = ()  # releases of torch whose sums and functions the row kernel matched there
     tuned_attention: bool = False  # whether skipped blocks and wide heads in products are known to beat its library
     matvec_bytes: tuple[float, ...] = ()  # of weights, up to which our product beats the library at 1, 2, ... rows
+    skips_inserted_zeros: bool = False  # whether cuDNN's transposed 2-D convolutions are known to do no idle work
+    wider_filters: tuple[tuple[int, int], ...] = ()  # 3-D output widths that cuDNN runs badly, each with a faster one
 
 
 CARDS = (
@@ -34,11 +36,14 @@ CARDS = (
         exact_under=("2.11",),
         tuned_attention=True,
         matvec_bytes=(math.inf, math.inf, 2**24, 2**24),
+        skips_inserted_zeros=True,
+        wider_filters=((96, 128),),
     ),
     Card((10, 0), fp8=True, early_launch=True, shared_memory=232448),
     Card((10, 3), fp8=True, early_launch=True, shared_memory=232448),
     Card((12, 0), fp8=True, early_launch=True, shared_memory=101376),
 )
+MEASURED = next(row for row in CARDS if row.measured_on)
 SHARED_MEMORY = min(row.shared_memory for row in CARDS)  # tiles are cut to fit this, so a plan suits every card
 
 

@@ -1,5 +1,7 @@
 """Where a result goes next: behind cached frames, into a padded tensor, and into the next call's cache."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
@@ -95,24 +97,41 @@ def _edge(piece: Node, of: Node, side: int) -> set[Node] | None:
     return nodes if only_frame else nodes | {piece} if _frames(piece, of) == (1, side) else None
 
 
-def _joined(start: Placement, cat: Node) -> Placement | None:
-    """Match `cat([history, result])` along the frames, or the result between copies of its own first and last frame."""
-    result, given = start.end, arguments(cat)
+def _is_zeros(piece: Node) -> bool:
+    while is_view(piece) or is_noop(piece) or is_cast(piece):
+        piece = source(piece)
+    return piece.target is aten.full.default and piece.args[1] == 0
+
+
+def joined_frames(result: Node, cat: Node) -> Placement | None:
+    """Match a `cat` along the frames that has the result between zeros, or between copies of its first and last frame.
+
+    Cached frames may stand just in front of the result, behind any zeros.
+    """
+    given, axes = arguments(cat), fake(cat).ndim - FRAMES
     pieces = given["tensors"]
     places = [i for i, piece in enumerate(pieces) if without_noops(piece) is result]
     if not places or given["dim"] % fake(cat).ndim != FRAMES:
         return None
     if any(fake(piece).dtype != fake(cat).dtype or fake(piece).ndim != fake(cat).ndim for piece in pieces):
         return None
-    sides = (pieces[: places[-1]], pieces[places[-1] + 1 :])
-    edges = [_edge(piece, result, -side) for side, group in enumerate(sides) for piece in group]
-    widths = tuple(sum(fake(piece).shape[FRAMES] for piece in group) for group in sides)
-    if None not in edges and all(isinstance(width, int) for width in widths):
-        nodes = frozenset({cat}).union(*filter(None, edges))
-        return Placement(cat, nodes, widths + start.pad[2:], "e" + start.modes[1:])
-    if len(pieces) == 2 and places == [1]:
-        return replace(start, end=cat, nodes=frozenset({cat}), history=pieces[0])
-    return None
+    front, back = pieces[: places[-1]], pieces[places[-1] + 1 :]
+
+    def placed(
+        front: list[Node], mode: str, nodes: Iterable[Node] = (), history: Node | None = None
+    ) -> Placement | None:
+        widths = tuple(plain(sum(fake(piece).shape[FRAMES] for piece in side)) for side in (front, back))
+        found = Placement(cat, frozenset({cat, *nodes}), widths + (0, 0) * (axes - 1), mode + "z" * (axes - 1), history)
+        return found if all(isinstance(width, int) for width in widths) else None
+
+    edges = [_edge(piece, result, -side) for side, group in enumerate((front, back)) for piece in group]
+    if None not in edges and (found := placed(front, "e", itertools.chain(*filter(None, edges)))):
+        return found
+    if not all(map(_is_zeros, [*front[:-1], *back])):
+        return None
+    return (placed(front, "z") if all(map(_is_zeros, front)) else None) or (
+        placed(front[:-1], "z", history=front[-1]) if front else None
+    )
 
 
 def _consumers(node: Node) -> list[Node]:
@@ -125,7 +144,7 @@ def _consumers(node: Node) -> list[Node]:
 def _through(start: Placement, node: Node) -> Placement | None:
     """Return the placement that begins with `node`, with the pads that follow it."""
     if node.target is aten.cat.default:
-        found = _joined(start, node)
+        found = joined_frames(start.end, node)
     else:
         found = start.padded(node) if node.target in PAD_MODES else None
     while found and len(following := _consumers(found.end)) == 1 and following[0].target in PAD_MODES:

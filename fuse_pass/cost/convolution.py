@@ -1,0 +1,107 @@
+"""What a convolution saves in another form, and which forms the library is known to run well."""
+
+import math
+from collections.abc import Iterable
+
+from fuse_kernels import hardware
+from fuse_kernels.sizes import Size, channels_last, hint, is_dense
+from fuse_pass.rewrite.convolution.form import Form
+from fuse_patterns.convolution.found import Found
+from fuse_patterns.fx.nodes import escapes, fake, has_bias, is_generated, memory_of, numel, readers, source
+
+from .model import BARRIER, LAUNCH, Cost, Estimate
+
+TRUSTED = 0.5  # This share of the saved arithmetic counts, since the library may take a worse kernel for the new shape.
+WIDENING_SAVES = 1 / 3  # of the time, where the library has a slow kernel for a width
+LEAST_DEPTH = 96 * 27  # A wider filter is known to pay if each result is a sum of at least this many products.
+
+
+def _card(found: Found) -> hardware.Card:
+    """With no card, a site takes the form that it has on the measured one."""
+    device = fake(found.convolution).device
+    return hardware.MEASURED if hardware.unsupported(device) else hardware.card(device)
+
+
+def transposes_well(found: Found, form: Form) -> bool:
+    """A transposed convolution saves nothing if the library multiplies the zeros between its inputs."""
+    weight = fake(found.convolution.args[1])
+    aligned = all(hint(width) >= 64 and hint(width) % 32 == 0 for width in weight.shape[:2])
+    doubles = [fold.phases for fold in form.asked] == [2, 2]
+    return _card(found).skips_inserted_zeros and weight.itemsize == 2 and aligned and doubles
+
+
+def idle_channels(found: Found, form: Form) -> int:
+    """Return how many outputs the filter needs more, for the library to take a fast kernel."""
+    weight = fake(found.convolution.args[1])
+    depth = hint(weight.shape[1]) * math.prod(fold.taps for fold in form.folds)
+    if len(form.asked) < 3 or weight.itemsize != 2 or form.groups > 1 or depth < LEAST_DEPTH:
+        return 0
+    if form.phases > 1 or form.repeats or not isinstance(width := weight.shape[0], int):
+        return 0
+    return dict(_card(found).wider_filters).get(width, width) - width
+
+
+def _product(sizes: Iterable[Size]) -> int:
+    return math.prod(map(hint, sizes))
+
+
+def gain(estimate: Estimate) -> float:
+    return estimate.saving.work + LAUNCH * estimate.saving.launches
+
+
+def estimate(found: Found, form: Form) -> Estimate:
+    old = found.convolution
+    result, weight = fake(old), fake(old.args[1])
+    samples, channels = found.input.shape[:2]
+    outputs = _product([samples, weight.shape[0], form.phases, *(fold.outputs for fold in form.folds)])
+    taps = math.prod(fold.taps for fold in form.folds)
+    products = numel(old) * _product(weight.shape[1:]), outputs * hint(weight.shape[1]) * taps
+    flops = 2 * (TRUSTED * (products[0] - products[1]) + WIDENING_SAVES * products[1] * bool(form.idle_channels))
+
+    elements, launches = _input_saving(found, form, _product([samples, channels, *(f.inputs for f in form.folds)]))
+    joins_a_kernel = has_bias(old) or all(map(is_generated, readers(old)))
+    if form.interleaves or form.frames or ((form.repeats or form.is_cut_out) and (escapes(old) or not joins_a_kernel)):
+        elements, launches = elements - BARRIER * outputs, launches - 1
+    filters = _product(weight.shape[:2]) * taps * form.phases
+    if filters > numel(old.args[1]):  # type: ignore[arg-type]
+        elements -= BARRIER * filters
+    if form.idle_channels:
+        elements -= outputs * form.idle_channels // hint(weight.shape[0])
+    if form.idle_channels or form.phases > 1 or taps < _product(weight.shape[2:]):
+        launches -= is_dense(weight, channels_last(weight.ndim))  # Any other is copied at each call already.
+
+    floor = (numel(source(old)) + numel(old)) * result.itemsize
+    found_so = Estimate(floor, Cost(elements * result.itemsize, flops, launches))
+    drawback = _drawback(found, form) or (None if gain(found_so) > 0 else _why_no_gain(form))
+    return Estimate(
+        floor, Cost(max(gain(found_so), 0)), drawback=drawback, no_kernel=hardware.unsupported(result.device)
+    )
+
+
+def _input_saving(found: Found, form: Form, inputs: int) -> tuple[int, int]:
+    """Return the elements that no longer go through memory in front of the convolution, and the launches."""
+    old, small = found.convolution, memory_of(found.input.node)
+    if found.nodes == {old}:
+        return 0, 0
+    shrunk = BARRIER * (numel(source(old)) - inputs)
+    computed = is_generated(small) or has_bias(small)
+    if found.dtypes or any(any(fold.pad) for fold in form.folds) or (computed and {*readers(small)} <= found.nodes):
+        return shrunk, 0  # A kernel still runs there.
+    return shrunk + BARRIER * inputs, 1
+
+
+def _drawback(found: Found, form: Form) -> str | None:
+    old = found.convolution
+    if form.transposed and not transposes_well(found, form):
+        return "only a transposed convolution can take this upsampling in, and that is not known to be fast here"
+    if form.interleaves and form.groups > 1:
+        return "with the upsampling folded in, its groups would take a slow kernel"
+    if form.interleaves and numel(old) > numel(source(old)):
+        return "its result is larger than the enlarged tensor, so interleaving it would take more memory"
+    return None
+
+
+def _why_no_gain(form: Form) -> str:
+    if form.is_cut_out and not form.idle_channels:
+        return "its padding is part of a kernel that runs anyway, and the library would compute results to no purpose"
+    return "it is so small that folding the filter at each call costs more than it saves"

@@ -1,0 +1,1 @@
+"""The cheaper ways to ask the library for a convolution."""

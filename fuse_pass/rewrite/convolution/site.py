@@ -1,0 +1,66 @@
+"""A convolution's site, which traces a `Form` into the graph."""
+
+from collections.abc import Collection, Sequence
+
+from torch import Tensor
+from torch.fx import Node
+
+from fuse_kernels.sizes import channels_last, dimension_order
+from fuse_pass._torch import fx_graph
+from fuse_pass.cost import convolution as costs
+from fuse_pass.cost.model import Estimate
+from fuse_pass.fusion import Site
+from fuse_pass.passes.channels_last import Layout
+from fuse_pass.rewrite.builder import GraphBuilder
+from fuse_patterns.convolution.found import Found
+from fuse_patterns.fx.nodes import PAD_MODES, aten, escapes, fake
+
+from .form import Form
+
+
+class ConvolutionSite(Site):
+    def __init__(self, found: Found, form: Form, layout: Layout) -> None:
+        self.found, self.form, self.layout = found, form, layout
+        self.nodes, self.description = found.nodes, _description(found, form)
+
+    @property
+    def claims(self) -> Collection[Node]:
+        """Several convolutions may read one padded or enlarged tensor."""
+        return [self.found.convolution]
+
+    def estimate(self) -> Estimate:
+        return costs.estimate(self.found, self.form)
+
+    def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
+        found, form, old = self.found, self.form, self.found.convolution
+
+        def convolved(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            for dtype in found.dtypes:
+                x = x.to(dtype)
+            return form(x, weight, bias)
+
+        small, first = builder.moved(old, found.input.node, found.input.views), len(builder.made)
+        traced, inputs = fx_graph.traced_call(convolved, (small, *old.args[1:3]), {}, whole=PAD_MODES)
+        traced.eliminate_dead_code()
+        result = builder.inline(old, traced, inputs)
+        (new,) = (node for node in builder.made[first:] if node.target is aten.convolution.default)
+        self.layout.replace(old, new)
+        if form.interleaves or form.frames or escapes(old):
+            order = channels_last(fake(old).ndim) if new in self.layout.ours else dimension_order(fake(old))
+            result = builder.restride(old, result, dimension_order(fake(old)) if escapes(old) else order)
+        return [(old, result)]
+
+
+def _description(found: Found, form: Form) -> str:
+    """Return what is asked differently, in the user's terms. That is nothing for a form that changes nothing."""
+    shortened = {fold.mode for fold in form.folds if len(fold.kept) < fold.axis.taps}
+    parts = {
+        "upsampling folded in": form.phases > 1,
+        "in front of the upsampling": found.is_interpolated and (form.repeats or form.frames or form.phases == 1),
+        "taps on zeros dropped": "z" in shortened,
+        "taps on repeats summed": "e" in shortened,
+        "2-D": form.is_flat and shortened,
+        "its own padding": any(fold.own > fold.axis.own and fold.phases == 1 for fold in form.folds),
+        "padded filter": form.idle_channels,
+    }
+    return " + ".join(name for name, present in parts.items() if present)

@@ -1,0 +1,1 @@
+"""A convolution, with the padding and the upsampling that its input has been through."""
