@@ -1,6 +1,7 @@
 """Fake values, symbolic sizes, functionalised calls and tracing, for edits to an ATen graph."""
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -106,7 +107,15 @@ def size_node(graph: Graph, size: torch.SymInt) -> Any:
         for dim, known in enumerate(getattr(node.meta.get("val"), "shape", ())):
             if isinstance(known, torch.SymInt) and known.node.expr in size.node.expr.free_symbols - symbols.keys():
                 symbols[known.node.expr] = torch.fx.Proxy(graph.call_function(aten.sym_size.int, (node, dim)), tracer)
-    result = sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
+
+    def whole(rounding: Any) -> Any:
+        """A proxy has none of these, which a fractional scale factor brings in."""
+        return staticmethod(lambda x, _: tracer.create_proxy("call_function", rounding, (x,), {}))
+
+    roundings = {
+        f"{rounding.__name__}_to_int": whole(rounding) for rounding in (math.trunc, math.floor, math.ceil, round)
+    }
+    result = sympy_interp(type("InGraph", (PythonReferenceAnalysis,), roundings), symbols, size.node.expr)
     return getattr(result, "node", result)
 
 

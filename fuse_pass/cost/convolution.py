@@ -14,6 +14,7 @@ from .model import BARRIER, LAUNCH, Cost, Estimate
 TRUSTED = 0.5  # This share of the saved arithmetic counts, since the library may take a worse kernel for the new shape.
 WIDENING_SAVES = 1 / 3  # of the time, where the library has a slow kernel for a width
 LEAST_DEPTH = 96 * 27  # A wider filter is known to pay if each result is a sum of at least this many products.
+TOO_SMALL = "it is so small that folding the filter at each call costs more than it saves"
 
 
 def _card(found: Found) -> hardware.Card:
@@ -45,10 +46,6 @@ def _product(sizes: Iterable[Size]) -> int:
     return math.prod(map(hint, sizes))
 
 
-def gain(estimate: Estimate) -> float:
-    return estimate.saving.work + LAUNCH * estimate.saving.launches
-
-
 def estimate(found: Found, form: Form) -> Estimate:
     old = found.convolution
     result, weight = fake(old), fake(old.args[1])
@@ -56,7 +53,8 @@ def estimate(found: Found, form: Form) -> Estimate:
     outputs = _product([samples, weight.shape[0], form.phases, *(fold.outputs for fold in form.folds)])
     taps = math.prod(fold.taps for fold in form.folds)
     products = numel(old) * _product(weight.shape[1:]), outputs * hint(weight.shape[1]) * taps
-    flops = 2 * (TRUSTED * (products[0] - products[1]) + WIDENING_SAVES * products[1] * bool(form.idle_channels))
+    saved = products[0] - products[1]
+    flops = 2 * (min(TRUSTED * saved, saved / TRUSTED) + WIDENING_SAVES * products[1] * bool(form.idle_channels))
 
     elements, launches = _input_saving(found, form, _product([samples, channels, *(f.inputs for f in form.folds)]))
     joins_a_kernel = has_bias(old) or all(map(is_generated, readers(old)))
@@ -71,11 +69,9 @@ def estimate(found: Found, form: Form) -> Estimate:
         launches -= is_dense(weight, channels_last(weight.ndim))  # Any other is copied at each call already.
 
     floor = (numel(source(old)) + numel(old)) * result.itemsize
-    found_so = Estimate(floor, Cost(elements * result.itemsize, flops, launches))
-    drawback = _drawback(found, form) or (None if gain(found_so) > 0 else _why_no_gain(form))
-    return Estimate(
-        floor, Cost(max(gain(found_so), 0)), drawback=drawback, no_kernel=hardware.unsupported(result.device)
-    )
+    gain = Cost(elements * result.itemsize, flops).work + LAUNCH * launches
+    drawback = _drawback(found, form) or (None if gain > 0 else TOO_SMALL)
+    return Estimate(floor, Cost(max(gain, 0)), drawback=drawback, no_kernel=hardware.unsupported(result.device))
 
 
 def _input_saving(found: Found, form: Form, inputs: int) -> tuple[int, int]:
@@ -85,7 +81,7 @@ def _input_saving(found: Found, form: Form, inputs: int) -> tuple[int, int]:
         return 0, 0
     shrunk = BARRIER * (numel(source(old)) - inputs)
     computed = is_generated(small) or has_bias(small)
-    if found.dtypes or any(any(fold.pad) for fold in form.folds) or (computed and {*readers(small)} <= found.nodes):
+    if found.dtypes or form.pads or (computed and {*readers(small)} <= found.nodes):
         return shrunk, 0  # A kernel still runs there.
     return shrunk + BARRIER * inputs, 1
 
@@ -99,9 +95,3 @@ def _drawback(found: Found, form: Form) -> str | None:
     if form.interleaves and numel(old) > numel(source(old)):
         return "its result is larger than the enlarged tensor, so interleaving it would take more memory"
     return None
-
-
-def _why_no_gain(form: Form) -> str:
-    if form.is_cut_out and not form.idle_channels:
-        return "its padding is part of a kernel that runs anyway, and the library would compute results to no purpose"
-    return "it is so small that folding the filter at each call costs more than it saves"

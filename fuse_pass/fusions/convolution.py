@@ -1,5 +1,6 @@
 """The family convolution: one convolution that the library can be asked for in a cheaper way."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch.fx import Node
@@ -10,11 +11,15 @@ from fuse_pass.fusion import Context, Declined, Fusion, Site
 from fuse_pass.rewrite.convolution.folds import Fold, folded, padded_evenly, with_own_padding
 from fuse_pass.rewrite.convolution.form import Form
 from fuse_pass.rewrite.convolution.site import ConvolutionSite
-from fuse_patterns.convolution.found import Found, as_asked, looked_behind
+from fuse_patterns.convolution.found import Found, readings
 from fuse_patterns.fx.nodes import PAD_MODES, arguments, aten, depends_on_data, fake, numel, source
 from fuse_patterns.image.upsampling import behind_casts
 
-UNEVEN = "its results would need filters of different lengths, and zeros to even them out would spread a NaN"
+UNEVEN_TAPS = "its results would need filters of different lengths, and zeros to even them out would spread a NaN"
+UNEVEN_ZEROS = (
+    "it has more zeros at one end than at the other, and the library would compute results that nothing reads"
+)
+NOT_WHOLE = "the upsampling in front of it is not known to repeat each position a whole number of times"
 
 
 def match(node: Node, context: Context) -> Site | None:
@@ -25,20 +30,24 @@ def match(node: Node, context: Context) -> Site | None:
     """
     if not _has_fixed_geometry(node):
         return None
-    alone = as_asked(node)
-    found = looked_behind(alone)
-    sites, reason = [], None
-    for each in (found, alone):
-        forms = _forms(each)
-        if isinstance(forms, str):
-            reason = forms
-        else:
-            sites += [ConvolutionSite(each, form, context.layout) for form in forms if _uses_its_input(each, form)]
-    if sites := [site for site in sites if site.description]:
-        return max(sites, key=lambda site: (not (cost := site.estimate()).drawback, costs.gain(cost)))
+    sites: list[ConvolutionSite] = []
+    declined = None
+    for found in readings(node):
+        folds = [folded(axis) for axis in found.axes]
+        reason = next((fold for fold in folds if isinstance(fold, str)), None)
+        forms = [] if reason else list(_forms(found, [fold for fold in folds if isinstance(fold, Fold)]))
+        if not forms:
+            declined = Declined(reason or UNEVEN_TAPS, [node], "upsampling")
+        for site in (ConvolutionSite(found, form, context.layout) for form in forms if _uses_its_input(found, form)):
+            if site.form.computes_extra_results and site.estimate().drawback:
+                declined = Declined(UNEVEN_ZEROS, [node], "padding")
+            elif site.description:
+                sites.append(site)
+    if sites:
+        return max(sites, key=lambda site: (not (cost := site.estimate()).drawback, cost.saving.work))
     if not found.is_interpolated and _is_resampled(found.input.node):
-        reason = "the resampling in front of it is not known to repeat each position a whole number of times"
-    return Declined(reason, [node], "upsampling") if reason else None
+        return Declined(NOT_WHOLE, [node], "upsampling")
+    return declined
 
 
 def _has_fixed_geometry(node: Node) -> bool:
@@ -50,23 +59,17 @@ def _has_fixed_geometry(node: Node) -> bool:
     return all(isinstance(number, int) for number in (*numbers, *taps)) and bool(numel(node) and numel(source(node)))
 
 
-def _forms(found: Found) -> list[Form] | str:
-    folds: list[Fold] = []
-    for fold in map(folded, found.axes):
-        if isinstance(fold, str):
-            return fold
-        folds.append(fold)
-    groups, forms = arguments(found.convolution)["groups"], []
-    for way in (folds, list(map(padded_evenly, folds))):
-        form = Form(tuple(with_own_padding(way)), groups, found.frames)
-        if way is not folds and (way == folds or any(any(fold.pad) for fold in form.folds)):
-            continue
-        even = all(fold.is_even for fold in way)
+def _forms(found: Found, folds: list[Fold]) -> Iterator[Form]:
+    """Yield the form with the padding that the folds have, and one with even padding if that leaves no padded copy."""
+    groups, even = arguments(found.convolution)["groups"], all(fold.is_even for fold in folds)
+    first, second = (
+        Form(tuple(with_own_padding(way)), groups, found.frames) for way in (folds, list(map(padded_evenly, folds)))
+    )
+    for form in (first, second) if first.pads and not second.pads else (first,):
         if form.can_be_transposed and (costs.transposes_well(found, form) or not even):
-            forms.append(replace(form, transposed=True))
+            yield replace(form, transposed=True)
         elif even:
-            forms.append(replace(form, idle_channels=costs.idle_channels(found, form)))
-    return forms or UNEVEN
+            yield replace(form, idle_channels=costs.idle_channels(found, form))
 
 
 def _uses_its_input(found: Found, form: Form) -> bool:
@@ -78,11 +81,7 @@ def _uses_its_input(found: Found, form: Form) -> bool:
 def _is_resampled(node: Node) -> bool:
     """Return whether `interpolate` has made it larger, by picking the nearest positions."""
     node = behind_casts(node)[0]
-    return (
-        node.target is aten._unsafe_index.Tensor
-        and numel(node) > numel(source(node))
-        and "nearest" in str(node.meta.get("original_aten"))
-    )
+    return node.target is aten._unsafe_index.Tensor and numel(node) > numel(source(node))
 
 
 CONVOLUTIONS = Fusion("convolution", match, [aten.convolution.default], keep_whole=PAD_MODES)

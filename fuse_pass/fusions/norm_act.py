@@ -1,11 +1,11 @@
-"""The family norm_act: a norm, any scale and shift, then SiLU. A GroupNorm belongs to it without the SiLU too."""
+"""The family norm_act: a norm, any scale and shift, then SiLU. A GroupNorm may have any activation, or none."""
 
 from torch.fx import Node
 
 from fuse_pass.fusion import Context, Fusion, Site
 from fuse_pass.rewrite.images import ImageOpSite
 from fuse_patterns.fx.nodes import PAD_MODES, aten
-from fuse_patterns.image.epilogue import Chain, extended, to_silu
+from fuse_patterns.image.epilogue import Chain, extended, to_activation, to_silu
 from fuse_patterns.image.site import ImageSite, is_shared, with_neighbours
 from fuse_patterns.matchers.chunked_norms import joined
 from fuse_patterns.matchers.norms import LAST_AXES_NORMS, operator_norm
@@ -27,6 +27,8 @@ def match(node: Node, context: Context) -> Site | None:
     activated = to_silu(start)
     if norm.groups and (activated is None or (is_shared(activated) and not is_shared(start))):
         ends = extended(start, affine=True)
+        if other := to_activation(ends[1]):
+            ends = extended(other, affine=False)
     elif activated:
         ends = extended(activated, affine=False)
     else:

@@ -5,14 +5,18 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.fx import Graph, Node
 
-from fuse_kernels.sizes import channels_last, dimension_order, has_strides, is_dense, same
+from fuse_kernels.sizes import channels_last, dimension_order, has_strides, hint, is_dense, same
 from fuse_pass._torch import fx_graph, settings, tensor_meta
+from fuse_pass._torch.workarounds import buffer_layouts
 from fuse_pass.rewrite.builder import GraphBuilder
+from fuse_pass.rewrite.convolution.layouts import in_two_dimensions, order_for_shuffle
 from fuse_patterns.fx.nodes import (
     arguments,
     aten,
+    escapes,
     fake,
     is_fusible,
+    is_generated,
     is_tensor,
     is_view,
     sees_memory,
@@ -20,6 +24,7 @@ from fuse_patterns.fx.nodes import (
     users,
     without_noops,
 )
+from fuse_patterns.fx.views import axis_before, view_of
 
 LAYOUT = "layout"  # its name in `disable`
 REACH = 10  # nodes between a site and a convolution whose layout it takes
@@ -34,7 +39,9 @@ def gains_from_channels_last(convolution: Node) -> bool:
     result, weight = fake(convolution), fake(convolution.args[1])
     depthwise_2d = result.ndim == 4 and same(weight.shape[1], 1)
     tensor_cores = result.dtype in (torch.float16, torch.bfloat16) or (result.dtype == torch.float32 and uses_tf32())
-    return result.ndim in (4, 5) and tensor_cores and (arguments(convolution)["groups"] == 1 or depthwise_2d)
+    if result.ndim == 3:  # For others, cuDNN may well have a kernel that takes them as they are.
+        tensor_cores &= result.itemsize == 2 and all(hint(width) % 8 == 0 for width in weight.shape[:2])
+    return tensor_cores and (arguments(convolution)["groups"] == 1 or depthwise_2d)
 
 
 def uses_tf32() -> bool:
@@ -49,6 +56,25 @@ def library_settings() -> tuple[bool, bool]:
 def may_change_layouts() -> bool:
     """Without cuDNN a convolution takes ATen's kernels, which gain nothing and give other strides than are traced."""
     return torch.backends.cudnn.enabled and settings.optimises_layouts()
+
+
+def _channel_axes(convolutions: Iterable[Node]) -> dict[Node, int]:
+    """Follow the channels back from each convolution's input, and return the axis that they are in each tensor."""
+    axes: dict[Node, int] = {}
+    pending = [(source(node), 1) for node in convolutions]
+    while pending:
+        node, axis = pending.pop()
+        if node in axes or node.op != "call_function" or node.target is aten.convolution.default:
+            continue
+        axes[node], shape = axis, tensor_meta.tensors_in(fake(node))[0].shape
+        if view := view_of(node):
+            pending += [(source(node), earlier) for earlier in [axis_before(view, axis)] if earlier is not None]
+            continue
+        for given in node.all_input_nodes:
+            tensors = tensor_meta.tensors_in(fake(given))
+            if tensors and tensors[0].ndim == len(shape) and same(tensors[0].shape[axis], shape[axis]):
+                pending.append((given, axis))
+    return axes
 
 
 class Layout:
@@ -95,14 +121,21 @@ class Layout:
         return False
 
     def is_worth_applying(self) -> bool:
-        """With no op of ours between them, 2-D convolutions and a lone 3-D one are as well off with Inductor."""
-        return bool(self.ours) and (self.has_site or sum(fake(node).ndim == 5 for node in self.ours) > 1)
+        """With no op of ours between them, 2-D convolutions and a lone other one are as well off with Inductor."""
+        return bool(self.ours) and (self.has_site or sum(fake(node).ndim != 4 for node in self.ours) > 1)
 
     def convert(self, builder: GraphBuilder) -> int:
         """Make our convolutions channels-last, and return their number."""
         chosen = sorted(self.ours - builder.erased)
         converted: dict[Node, Node] = {}
+        for node, axis in _channel_axes(chosen).items():
+            if is_tensor(node) and is_generated(node):
+                buffer_layouts.mark(node, axis)
         for convolution in chosen:
+            order_for_shuffle(builder, convolution)
+            if fake(convolution).ndim == 3:
+                convolution = in_two_dimensions(builder, convolution)
+                self.all.add(convolution)
             for index in (0, 1):
                 given = without_noops(convolution.args[index])  # type: ignore[arg-type]
                 if given not in converted:
@@ -134,7 +167,7 @@ class Layout:
     def _pin(self, builder: GraphBuilder, node: Node, order: list[int]) -> None:
         """Only the output reads the copy if it alone needs it. Otherwise all do, as an op may write it in place."""
         everyone = list(node.users)
-        seeing = [user for user in everyone if sees_memory(user) or is_view(user)]
+        seeing = [user for user in everyone if sees_memory(user) or (is_view(user) and escapes(user))]
         pinned = builder.restride(node.next, node, order)
         for user in seeing if all(user.op == "output" for user in seeing) else everyone:
             user.replace_input_with(node, pinned)

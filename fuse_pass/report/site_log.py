@@ -29,7 +29,7 @@ class SiteLog:
         before = listing.text(site.nodes) if self.detailed else ""
         saved = listing.bytes_kept_inside(site.nodes) if self.detailed and decision.fuse else 0
         reason = decision.reason if decision.fuse else self.prefix + decision.reason
-        for node in self.declined.intersection(site.nodes) if decision.fuse else ():
+        for node in self.declined.intersection(site.claims) if decision.fuse else ():
             self.entries.pop(node, None)
         anchors = site.anchors + site.guests * (decision.fuse or decision.lacks_only_a_gpu)
         for family, anchor in anchors:

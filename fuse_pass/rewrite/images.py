@@ -86,7 +86,7 @@ def _description(site: ImageSite) -> str:
         "bias": any(operand.unbiased for operand in terms),
         "add": any(node.target is aten.add.Tensor for node in site.total.nodes),
         "upsampling" if norm is None else "GroupNorm" if norm.groups else "channel norm": True,
-        "SiLU": site.chain.activated,
+        site.chain.activation: site.chain.activation,
         "cached frames": placement and placement.history,
         "padding": placement and any(placement.pad),
     }

@@ -53,7 +53,7 @@ def kinds(form):
         name for name in ("transposed", "interleaves", "repeats", "is_flat", "is_cut_out") if getattr(form, name)
     )
     yield from (f"shorter {fold.mode}" for fold in form.folds if len(fold.kept) < fold.axis.taps)
-    yield from (f"apart {fold.mode}" for fold in form.folds if fold.axis.skipped and fold.phases > 1)
+    yield from ("first frame apart" for fold in form.folds if fold.axis.skipped and fold.phases > 1)
 
 
 @pytest.mark.parametrize("dimensions", [1, 2, 3])
@@ -72,4 +72,4 @@ def test_every_form_gives_the_plain_result_and_spreads_no_nan(dimensions):
                 form(x, weight, bias), want, equal_nan=True, msg=lambda text, f=form: f"{f}\n{text}"
             )
             seen.update(kinds(form))
-    assert len(seen) == 8 + (dimensions == 3), seen
+    assert len(seen) == 7 + (dimensions == 3), seen

@@ -32,7 +32,7 @@ class _Counting(TorchDispatchMode):
 def peak_bytes(code):
     """Beyond the inputs, and without the libraries' workspaces. The sizes must be fixed."""
     code = re.sub(r"(?s)async_compile\.(triton|cpp_pybinding)\(.*?'''.*?'''.*?\)\n", "idle\n", code)
-    code = re.sub(r"\b\w+\.run\(", "idle.run(", code)
+    code = re.sub(r"\b\w+\.run\(", "idle.run(", code).replace("extern_kernels.bmm_dtype(", "idle.run(")
     code = re.sub(r"torch\.cuda\.(_DeviceGuard|set_device)\(0\)|get_raw_stream\(0\)", "torch.no_grad()", code)
     code = re.sub(r"(?m)^( +)(assert_\w+\(|\w+ = copy_if_misaligned\(|cpp_fused).*", r"\1pass", code)
 

@@ -75,7 +75,8 @@ def _in_phases(axis: Axis) -> Fold | str:
         mode = "e"
     if mode == "z" and before and axis.skipped:
         return "zeros stand in front of a first frame that is enlarged apart"
-    small = Fold(axis, range(taps), (0, 0), mode, **{"repeats" if taps == 1 else "phases": factor})
+    phases = 1 if taps == 1 else factor
+    small = Fold(axis, range(taps), (0, 0), mode, phases=phases, repeats=factor // phases)
     front = max(cdiv(before - axis.skipped, factor), 0)
     back = max((after - taps) // factor + small.taps, 0)
     first = axis.skipped - before + front * factor

@@ -38,6 +38,16 @@ class Form:
         return math.prod(fold.phases for fold in self.folds)
 
     @property
+    def pads(self) -> bool:
+        """A padded copy stands in front of the library."""
+        return any(any(fold.pad) for fold in self.folds)
+
+    @property
+    def computes_extra_results(self) -> bool:
+        """Its padding was made even."""
+        return any(fold.axis.factor == 1 and any(fold.crop) for fold in self.folds)
+
+    @property
     def can_be_transposed(self) -> bool:
         plain = (
             fold.axis.stride == fold.axis.dilation == fold.repeats == 1

@@ -83,6 +83,16 @@ def log2(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    return tl.log(1.0 + x.to(tl.float64)).to(x.dtype) if INTERPRETED else libdevice.log1p(x)
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    return (tl.exp(x.to(tl.float64)) - 1.0).to(x.dtype) if INTERPRETED else libdevice.expm1(x)
+
+
+@triton.jit
 def packed(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """One of PACKED on 16-bit floats, two at a time. It has the bits of the fp32 operation, rounded."""
     if INTERPRETED or x.numel * y.numel == 1:

@@ -24,6 +24,16 @@ def load(tensor: str, own: Sequence[Size], shape: Sequence[Size]) -> Value:
     return Value("load", tensor, *(Index() if same(size, 1) else Index.of(var) for size, var in trailing))
 
 
+def load_enlarged(tensor: str, shape: Sequence[Size], factors: Sequence[int], skipped: int = 0) -> Value:
+    """Return the element of a tensor that has `shape` once its positions are repeated, and `skipped` frames dropped."""
+    index = list(map(Index.of, variables(shape)))
+    index[FRAMES] += skipped
+    for dim, factor in enumerate(factors, FRAMES):
+        if factor > 1:
+            index[dim] = Index.of(Value("quotient", index[dim], Index.of(factor))) if index[dim].terms else Index()
+    return Value("load", tensor, *index)
+
+
 @dataclass(frozen=True)
 class Output:
     value: Value

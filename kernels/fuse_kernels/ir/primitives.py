@@ -55,6 +55,8 @@ PRIMITIVES = {
     "min": Primitive(torch.minimum, "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)"),
     "fma": Primitive(lambda x, y, z: (x.double() * y + z).to(x.dtype), "tl.fma({}, {}, {})"),
     "where": Primitive(lambda chosen, x, y: x.where(chosen != 0, y), "tl.where({} != 0, {}, {})"),
+    "log1p": Primitive(torch.log1p, "log1p({})"),
+    "expm1": Primitive(torch.expm1, "expm1({})"),
     **UNARY,
     **COMPARISONS,
     **{

@@ -57,8 +57,7 @@ class Found:
     is_interpolated: bool = False  # It has an upsampling, though perhaps by factors of 1.
 
 
-def as_asked(convolution: Node) -> Found:
-    """Return the convolution with nothing in front of it."""
+def _as_asked(convolution: Node) -> Found:
     given, shape = arguments(convolution), fake(source(convolution)).shape[FRAMES:]
     options = ((given[name] * len(shape))[: len(shape)] for name in ("stride", "dilation", "padding"))
     axes = tuple(
@@ -68,12 +67,14 @@ def as_asked(convolution: Node) -> Found:
     return Found(convolution, Operand(source(convolution)), axes, frozenset({convolution}))
 
 
-def looked_behind(found: Found) -> Found:
-    """Go back over pads, over frames that a `cat` adds, and then over an upsampling."""
-    while longer := _behind_padding(found):
-        found = longer
-    found = _behind_upsampling(found, enlarged(found.input.node)) or _behind_batched_frames(found) or found
-    return replace(found, dtypes=roundings(fake(found.input.node).dtype, found.dtypes))
+def readings(convolution: Node) -> list[Found]:
+    """Return it as it is asked, then behind its pads and the frames that a `cat` adds, then behind an upsampling."""
+    asked = padded = _as_asked(convolution)
+    while longer := _behind_padding(padded):
+        padded = longer
+    small = _behind_upsampling(padded) or _behind_batched_frames(padded)
+    found = filter(None, [asked, None if padded is asked else padded, small])
+    return [replace(each, dtypes=roundings(fake(each.input.node).dtype, each.dtypes)) for each in found]
 
 
 def _behind_padding(found: Found) -> Found | None:
@@ -99,11 +100,13 @@ def _axes_of(large: Enlarged, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
         replace(axis, size=plain(size), factor=factor)
         for axis, size, factor in zip(axes, sizes, large.factors, strict=True)
     )
-    return replace(first, skipped=(first.factor - 1) * large.first_apart), *others
+    return replace(first, skipped=large.skipped), *others
 
 
-def _behind_upsampling(found: Found, large: Enlarged | None) -> Found | None:
-    return large and replace(
+def _behind_upsampling(found: Found) -> Found | None:
+    if (large := enlarged(found.input.node)) is None:
+        return None
+    return replace(
         found,
         input=large.small,
         axes=_axes_of(large, found.axes),

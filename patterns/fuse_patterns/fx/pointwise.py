@@ -21,6 +21,8 @@ class Operand:
     node: Node
     views: Views = ()
     unbiased: bool = False
+    repeats: tuple[int, ...] = ()  # An op on images reads each position so many times along each axis,
+    skipped: int = 0  # and the first frame so many times less.
 
     @property
     def shape(self) -> Sequence[Size]:

@@ -98,6 +98,14 @@ def blocks(given: Sequence[Size], shape: Sequence[Size]) -> list[tuple[slice, sl
     return blocks
 
 
+def axis_before(view: View, axis: int) -> int | None:
+    """Return the axis that this one was in front of the view. Of several that were merged, return the innermost."""
+    if view.kind == "permute":
+        return int(view.argument[axis])
+    (old,) = (old for old, new in blocks(view.given, view.shape) if new.stop - 1 >= axis >= new.start)
+    return old.stop - 1 if old.stop > old.start else None
+
+
 def carry(shape: Sequence[Size], full: Sequence[Size], views: Views) -> Views:
     """Return what to do to an operand of `shape`, which broadcasts to `full`, so that it still does after `views`."""
     if not views:

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch.fx import Node
 
-from fuse_kernels.sizes import spans
-from fuse_patterns.fx.nodes import fake, is_cast, is_noop, same_values, users
+from fuse_kernels.op import FLOATS
+from fuse_kernels.sizes import same_shape, spans
+from fuse_patterns.fx.nodes import fake, has_bias, is_cast, is_noop, same_values, users
 from fuse_patterns.fx.pointwise import (
     Expression,
+    Operand,
     X,
     alike,
     arithmetic,
@@ -21,6 +24,10 @@ from fuse_patterns.fx.pointwise import (
 from fuse_patterns.fx.views import Views, simplified, view_of
 from fuse_patterns.matchers.silu import silu_of
 
+from .activation import activation_of
+from .prologue import with_bias
+from .upsampling import enlarged, roundings
+
 LONGEST = 24  # nodes
 AFFINE = ("add", "sub", "mul", "div")
 
@@ -31,7 +38,7 @@ class Chain:
     views: Views  # from the axes of `end` to the op's
     statements: tuple[Expression, ...]
     nodes: frozenset[Node]
-    activated: bool = False
+    activation: str = ""  # It has come through this, by the name that the report gives it.
     length: int = 0
 
     def then(self, user: Node) -> "Chain | None":
@@ -55,13 +62,27 @@ class Chain:
 
     def _operand(self, node: Node) -> Expression:
         """`1 + s` is taken in as well, which saves its launch."""
-        node, shape = same_values(node), fake(self.end).shape
+        node = same_values(node)
         step = arithmetic(node)
         if step is not None and len(node.all_input_nodes) == 1:
             inner = node.all_input_nodes[0]
             if alike(unrounded(step), call("add", 1, inner)) and fake(inner).is_floating_point():
-                return bind(step, {inner: operand(same_values(inner), shape, self.views)})
-        return operand(node, shape, self.views)
+                return bind(step, {inner: self._stored(same_values(inner))})
+        return self._stored(node)
+
+    def _stored(self, node: Node) -> Expression:
+        """A convolution is read without its bias, and an enlarged tensor from the small one."""
+        shape = fake(self.end).shape
+        read = operand(node, shape, self.views)
+        large = None if self.views or not same_shape(fake(node).shape, shape) else enlarged(node)
+        if large and not large.small.views and fake(large.small.node).dtype in FLOATS:
+            given = fake(large.small.node).dtype
+            if roundings(given, (*large.dtypes, torch.float32)) in ((), (torch.float32,)):
+                node = large.small.node
+                read = Operand(node, repeats=large.factors, skipped=large.skipped)
+        if not (has_bias(node) and len(users(node)) == 1 and fake(node).ndim == len(shape)):
+            return read
+        return with_bias(read, shape, self.views)
 
 
 def to_silu(chain: Chain) -> Chain | None:
@@ -71,12 +92,22 @@ def to_silu(chain: Chain) -> Chain | None:
         chain = pending.pop(0)
         if silu := silu_of(chain.end):
             statements = (*chain.statements, silu.expression)
-            return Chain(silu.result, chain.views, statements, chain.nodes | silu.nodes, activated=True)
+            return Chain(silu.result, chain.views, statements, chain.nodes | silu.nodes, "SiLU")
         for user in users(chain.end) if chain.length < LONGEST else ():
             if user not in seen and (longer := chain.then(user)):
                 seen.add(user)
                 pending.append(longer)
     return None
+
+
+def to_activation(chain: Chain) -> Chain | None:
+    """Return the chain continued through any other activation."""
+    found = activation_of(chain.end)
+    if found is None:
+        return None
+    known = {node: chain._operand(node) for node in leaves(found.expression) if isinstance(node, Node)}
+    statements = (*chain.statements, bind(found.expression, known))
+    return Chain(found.result, chain.views, statements, chain.nodes | found.nodes, "activation")
 
 
 def extended(chain: Chain, affine: bool) -> tuple[Chain, Chain]:

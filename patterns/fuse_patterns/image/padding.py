@@ -100,7 +100,7 @@ def _edge(piece: Node, of: Node, side: int) -> set[Node] | None:
 def _is_zeros(piece: Node) -> bool:
     while is_view(piece) or is_noop(piece) or is_cast(piece):
         piece = source(piece)
-    return piece.target is aten.full.default and piece.args[1] == 0
+    return piece.target is aten.full.default and bool(piece.args[1] == 0)
 
 
 def joined_frames(result: Node, cat: Node) -> Placement | None:

@@ -1,12 +1,12 @@
 """What is added up in front of an op: a convolution's bias, a time embedding, a residual."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 from torch.fx import Node
 
 from fuse_kernels.op import FLOATS
-from fuse_kernels.sizes import spans
+from fuse_kernels.sizes import Size, spans
 from fuse_patterns.fx.nodes import (
     aten,
     fake,
@@ -15,6 +15,7 @@ from fuse_patterns.fx.nodes import (
     is_fusible,
     is_noop,
     is_widening,
+    memory_of,
     readers,
     source,
     users,
@@ -45,12 +46,23 @@ class Sum:
     views: Views = ()  # from the axes of `kept` to the op's
 
 
+def with_bias(convolution: Operand, shape: Sequence[Size], views: Views) -> Expression:
+    """Return the sum of a convolution and its bias, which broadcast to `shape`. `views` lead from that to the op's."""
+    node = convolution.node
+    bias, channels = node.args[2], fake(node).shape[1]
+    assert isinstance(bias, Node)
+    per_channel = (channels,) + (1,) * (len(shape) - 2)
+    viewed = simplified((View("reshape", (channels,), per_channel), *carry(per_channel, shape, views)))
+    return rounded(call("add", replace(convolution, unbiased=True), Operand(bias, viewed)), node)
+
+
 def _adds_a_bias(node: Node) -> bool:
     """Such a sum costs no reading, so each user that can may as well repeat it."""
     if has_bias(node):
         return True
     whole = [n for n in node.all_input_nodes if spans(fake(n).shape, fake(node).shape)] if _is_step(node) else []
-    return len(whole) == 1 and whole[0].target is aten.convolution.default and function_of(arithmetic(node)) == "add"
+    convolved = len(whole) == 1 and memory_of(whole[0]).target is aten.convolution.default
+    return convolved and function_of(arithmetic(node)) == "add"
 
 
 def _is_step(node: Node) -> bool:
@@ -95,11 +107,8 @@ class _Walk:
         self.nodes.add(node)
         shape = fake(node).shape
         if has_bias(node):
-            bias, per_channel = node.args[2], (shape[1],) + (1,) * (len(shape) - 2)
-            assert isinstance(bias, Node)
-            viewed = simplified((View("reshape", (shape[1],), per_channel), *carry(per_channel, shape, views)))
             self.whole.append(Operand(node, views, unbiased=True))
-            return rounded(call("add", self.whole[-1], Operand(bias, viewed)), node)
+            return with_bias(self.whole[-1], shape, views)
         self.steps += 1
         step = arithmetic(node)
         assert step is not None

@@ -43,7 +43,10 @@ class ImageToIR:
     def _value(self, expression: Expression, known: Mapping[str, Value]) -> Value:
         match expression:
             case Operand():
-                return images.load(self.name(expression), expression.shape, self.shape)
+                name, repeats = self.name(expression), expression.repeats
+                if repeats:
+                    return images.load_enlarged(name, self.shape, repeats, expression.skipped)
+                return images.load(name, expression.shape, self.shape)
             case Call(function=function, args=args):
                 return _called(function, *(self._value(arg, known) for arg in args))
             case str():

@@ -97,6 +97,11 @@ class Enlarged:
     dtypes: tuple[torch.dtype, ...] = ()
     first_apart: bool = False  # The first frame has one copy only.
 
+    @property
+    def skipped(self) -> int:
+        """So many copies of the first frame are missing."""
+        return (self.factors[0] - 1) * self.first_apart
+
 
 def behind_casts(node: Node) -> tuple[Node, tuple[torch.dtype, ...], frozenset[Node]]:
     """Go back over no-ops and casts between floats. Return the node behind them, their dtypes, and the nodes passed."""
@@ -125,7 +130,7 @@ def roundings(given: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> tuple[torc
 def enlarged(node: Node) -> Enlarged | None:
     """Match an upsampling of a (sample, channel, ...) tensor, or several in a row, with the casts around them."""
     node, outer, passed = behind_casts(node)
-    found = _interpolation(node) or _expansion(node) or _one_frame(node) or _first_frame_apart(node)
+    found = _interpolation(node) or _expansion(node) or _one_frame(node) or _first_frame_apart(node) or _cut_off(node)
     if found is None:
         return None
     found = replace(found, dtypes=found.dtypes + outer, nodes=found.nodes | passed)
@@ -201,6 +206,17 @@ def _first_frame_apart(node: Node) -> Enlarged | None:
     if not whole or len(casts) > 1:
         return None
     return Enlarged(Operand(video), rest.factors, first.nodes | rest.nodes | {node}, casts.pop(), rest.factors[0] > 1)
+
+
+def _cut_off(node: Node) -> Enlarged | None:
+    """Match `enlarge(x)[:, :, factor - 1 :]`, which says the same."""
+    if node.target is not aten.slice.Tensor or not (found := _expansion(source(node))):
+        return None
+    (video, start), frames = _frames_of(Operand(node)), fake(node).shape[FRAMES]
+    fits = video is source(node) and same_shape(
+        (start, start + frames), (found.factors[0] - 1, fake(video).shape[FRAMES])
+    )
+    return replace(found, nodes=found.nodes | {node}, first_apart=True) if fits else None
 
 
 def _frames_of(part: Operand) -> tuple[Node, Size]:

@@ -1,0 +1,88 @@
+"""The encoder and the decoder of each convolutional autoencoder of diffusers, as workloads.
+
+They have the published widths and a typical input, with one layer in each block and random weights.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchmarks.models import Workload, prepare, randn
+
+WIDTHS = (128, 256, 512, 512)
+ENCODING, DECODING = {"down_block_types": ("DownEncoderBlock2D",) * 4}, {"up_block_types": ("UpDecoderBlock2D",) * 4}
+ONE, ONE_RESIDUAL = {"layers_per_block": 1}, {"num_res_blocks": 1}
+IMAGE, VIDEO, SOUND = (1, 3, 1024, 1024), (1, 3, 9, 256, 256), 2**18
+# Each class has its options, the encoder's input, and the decoder's arguments. None stands for a part that is not run.
+CLASSES: dict[str, tuple[dict[str, Any], tuple[int, ...] | None, list[tuple[int, ...]] | None]] = {
+    "AsymmetricAutoencoderKL": (
+        ENCODING | DECODING | {"down_block_out_channels": WIDTHS, "up_block_out_channels": (192, 384, 768, 768)},
+        IMAGE,
+        [(1, 4, 64, 64)],
+    ),
+    "AutoencoderDC": (
+        {"encoder_layers_per_block": (1,) * 6, "decoder_layers_per_block": (1,) * 6},
+        IMAGE,
+        [(1, 32, 32, 32)],
+    ),
+    "AutoencoderKL": (ENCODING | DECODING | {"block_out_channels": WIDTHS}, IMAGE, [(1, 4, 128, 128)]),
+    "AutoencoderKLAllegro": (ONE, (1, 3, 24, 256, 256), [(1, 4, 6, 32, 32)]),
+    "AutoencoderKLCogVideoX": (ONE, VIDEO, [(1, 16, 3, 60, 90)]),
+    "AutoencoderKLCosmos": ({"num_layers": 1}, (1, 3, 17, 512, 512), [(1, 16, 3, 64, 64)]),
+    "AutoencoderKLFlux2": (ONE, IMAGE, [(1, 32, 128, 128)]),
+    "AutoencoderKLHunyuanImage": (
+        ONE
+        | {"in_channels": 3, "out_channels": 3, "latent_channels": 64, "sample_size": 384}
+        | {"block_out_channels": (*WIDTHS, 1024, 1024), "spatial_compression_ratio": 32},
+        IMAGE,
+        [(1, 64, 32, 32)],
+    ),
+    "AutoencoderKLHunyuanImageRefiner": (ONE, (1, 3, 4, 512, 512), [(1, 32, 1, 32, 32)]),
+    "AutoencoderKLHunyuanVideo": (ONE, VIDEO, [(1, 16, 3, 32, 32)]),
+    "AutoencoderKLHunyuanVideo15": (ONE, VIDEO, [(1, 32, 3, 16, 16)]),
+    "AutoencoderKLKVAE": ({"num_enc_blocks": 1, "num_dec_blocks": 1}, IMAGE, [(1, 16, 64, 64)]),
+    "AutoencoderKLKVAEAudio": ({}, (1, 1, 960 * 256), [(1, 2048, 256)]),
+    "AutoencoderKLLTXVideo": (
+        {"layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 5},
+        (1, 3, 17, 512, 768),
+        [(1, 128, 3, 16, 24)],
+    ),
+    "AutoencoderKLLTX2Video": (
+        {"layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 4},
+        (1, 3, 17, 512, 768),
+        [(1, 128, 3, 16, 24)],
+    ),
+    "AutoencoderKLLTX2Audio": (ONE_RESIDUAL, (1, 2, 1024, 64), [(1, 8, 256, 16)]),
+    "AutoencoderKLMagvit": (ONE, VIDEO, [(1, 16, 3, 32, 32)]),
+    "AutoencoderKLMiniMaxH3": (ONE | {"decoder_num_layers": 1}, (1, 3, 17, 256, 256), None),
+    "AutoencoderKLMiniMaxH3Audio": ({}, (1, 1, 800 * 256), [(1, 2048, 256)]),
+    "AutoencoderKLMiniMaxH3Image": (ONE | {"decoder_num_layers": 1}, IMAGE, None),
+    "AutoencoderKLMochi": ({"layers_per_block": (1,) * 5}, (1, 3, 7, 256, 256), [(1, 12, 2, 32, 32)]),
+    "AutoencoderKLQwenImage": (ONE_RESIDUAL, (1, 3, 1, 1024, 1024), [(1, 16, 1, 128, 128)]),
+    "AutoencoderKLQwenImage21": (ONE_RESIDUAL, (1, 4, 1, 1024, 1024), [(1, 64, 1, 64, 64)]),
+    "AutoencoderKLTemporalDecoder": (ENCODING | {"block_out_channels": WIDTHS}, None, [(4, 4, 72, 128), (1, 4)]),
+    "AutoencoderKLWan": (ONE_RESIDUAL, (1, 3, 4, 480, 832), [(1, 16, 4, 60, 104)]),
+    "AutoencoderOobleck": ({}, (1, 2, SOUND), [(1, 64, 128)]),
+    "AutoencoderTiny": ({}, IMAGE, [(1, 4, 128, 128)]),
+    "AutoencoderVidTok": (ONE_RESIDUAL, (1, 3, 8, 256, 256), [(1, 4, 2, 32, 32)]),
+    "LongCatAudioDiTVae": ({}, (1, 1, SOUND), [(1, 64, 128)]),
+    "VQModel": (ENCODING | DECODING | {"block_out_channels": WIDTHS}, IMAGE, [(1, 3, 128, 128)]),
+}
+
+
+def _workload(name: str, part: str, shapes: list[tuple[int, ...]], full: bool) -> Workload:
+    import diffusers
+
+    net = prepare(getattr(diffusers, name)(**CLASSES[name][0]))
+    frames = {"num_frames": shapes[0][0]} if len(shapes) > 1 else {}
+    return Workload(getattr(net, part).to(torch.get_default_device()), tuple(randn(*shape) for shape in shapes), frames)
+
+
+AUTOENCODERS: dict[str, Callable[[bool], Workload]] = {
+    f"{name}.{part}": functools.partial(_workload, name, part, shapes)
+    for name, (_, picture, latents) in CLASSES.items()
+    for part, shapes in (("encoder", picture and [picture]), ("decoder", latents))
+    if shapes
+}

@@ -1,0 +1,60 @@
+"""Edits to a convolution that only keep its channels along memory. The layout step makes them."""
+
+from torch.fx import Node
+
+from fuse_kernels.sizes import channels_last, is_dense, same_shape
+from fuse_pass.rewrite.builder import GraphBuilder
+from fuse_patterns.fx.nodes import arguments, aten, escapes, fake, numel, users, without_noops
+from fuse_patterns.fx.views import View, Views, inverse, view_of
+
+
+def in_two_dimensions(builder: GraphBuilder, line: Node) -> Node:
+    """ATen makes the input of a 1-D convolution contiguous, so it becomes a 2-D one of one row. Return that."""
+    x, weight, bias, stride, padding, dilation, transposed, extra, groups = arguments(line).values()
+    x, weight = (builder.call(line, aten.unsqueeze.default, without_noops(given), 2) for given in (x, weight))
+    geometry = [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra]
+    plane = builder.call(line, aten.convolution.default, x, weight, bias, *geometry, groups)
+    builder.replace(line, builder.call(line, aten.squeeze.dim, plane, 2))
+    return plane
+
+
+def order_for_shuffle(builder: GraphBuilder, convolution: Node) -> None:
+    """In front of a pixel shuffle, reorder the filter's outputs so that the channels of each new pixel are adjacent."""
+    given, split = arguments(convolution), _channel_split(convolution)
+    weight = fake(given["weight"])
+    is_copied_anyway = not is_dense(weight, channels_last(weight.ndim))
+    if (
+        not split
+        or given["groups"] != 1
+        or given["transposed"]
+        or not (is_copied_anyway or numel(convolution) > numel(given["weight"]))
+    ):
+        return
+    node, parts, kept = split
+
+    def reordering(shape: tuple[int, ...], axis: int) -> Views:
+        apart = (*shape[:axis], *parts, *shape[axis + 1 :])
+        order = list(range(len(apart)))
+        order.insert(axis + len(parts) - 1, order.pop(axis + kept))
+        turned = View("permute", apart, tuple(order))
+        return View("reshape", shape, apart), turned, View("reshape", turned.shape, shape)
+
+    for index in (1, 2):
+        if isinstance(old := convolution.args[index], Node):
+            builder.set_argument(convolution, index, builder.moved(convolution, old, reordering(fake(old).shape, 0)))
+    back = inverse(reordering(fake(convolution).shape, 1))[:2]
+    builder.replace(node, builder.moved(node, convolution, back))
+
+
+def _channel_split(convolution: Node) -> tuple[Node, tuple[int, ...], int] | None:
+    """Match `y.unflatten(1, parts).permute(0, 1 + kept, ...)`. Return the first step, the parts and `kept`."""
+    if len(users(convolution)) != 1 or len(users(node := users(convolution)[0])) != 1 or escapes(convolution):
+        return None
+    split, shuffle = view_of(node), view_of(users(node)[0])
+    if not (split and shuffle and (split.kind, shuffle.kind) == ("reshape", "permute")):
+        return None
+    end = len(split.shape) - len(split.given) + 2
+    parts, kept = split.shape[1:end], shuffle.argument[1] - 1
+    only_channels = end > 2 and same_shape((split.shape[0], *split.shape[end:]), (split.given[0], *split.given[2:]))
+    fits = only_channels and 0 <= kept < len(parts) - 1 and all(isinstance(part, int) for part in parts)
+    return (node, parts, kept) if fits and parts[kept] >= 8 else None
