@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 
 from benchmarks.models import Workload, prepare, randn
@@ -44,6 +45,7 @@ CLASSES: dict[str, tuple[dict[str, Any], tuple[int, ...] | None, list[tuple[int,
     "AutoencoderKLHunyuanVideo15": (ONE, VIDEO, [(1, 32, 3, 16, 16)]),
     "AutoencoderKLKVAE": ({"num_enc_blocks": 1, "num_dec_blocks": 1}, IMAGE, [(1, 16, 64, 64)]),
     "AutoencoderKLKVAEAudio": ({}, (1, 1, 960 * 256), [(1, 2048, 256)]),
+    "AutoencoderKLKVAEVideo": (ONE_RESIDUAL, VIDEO, [(1, 16, 3, 32, 32)]),
     "AutoencoderKLLTXVideo": (
         {"layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 5},
         (1, 3, 17, 512, 768),
@@ -60,6 +62,8 @@ CLASSES: dict[str, tuple[dict[str, Any], tuple[int, ...] | None, list[tuple[int,
     "AutoencoderKLMiniMaxH3Audio": ({}, (1, 1, 800 * 256), [(1, 2048, 256)]),
     "AutoencoderKLMiniMaxH3Image": (ONE | {"decoder_num_layers": 1}, IMAGE, None),
     "AutoencoderKLMochi": ({"layers_per_block": (1,) * 5}, (1, 3, 7, 256, 256), [(1, 12, 2, 32, 32)]),
+    "AutoencoderKLPH3Image": (ONE | {"decoder_num_layers": 1}, (1, 3, 1, 1024, 1024), None),
+    "AutoencoderKLPImageOSS": (ONE | {"decoder_num_layers": 1}, IMAGE, None),
     "AutoencoderKLQwenImage": (ONE_RESIDUAL, (1, 3, 1, 1024, 1024), [(1, 16, 1, 128, 128)]),
     "AutoencoderKLQwenImage21": (ONE_RESIDUAL, (1, 4, 1, 1024, 1024), [(1, 64, 1, 64, 64)]),
     "AutoencoderKLTemporalDecoder": (ENCODING | {"block_out_channels": WIDTHS}, None, [(4, 4, 72, 128), (1, 4)]),
@@ -67,6 +71,8 @@ CLASSES: dict[str, tuple[dict[str, Any], tuple[int, ...] | None, list[tuple[int,
     "AutoencoderOobleck": ({}, (1, 2, SOUND), [(1, 64, 128)]),
     "AutoencoderTiny": ({}, IMAGE, [(1, 4, 128, 128)]),
     "AutoencoderVidTok": (ONE_RESIDUAL, (1, 3, 8, 256, 256), [(1, 4, 2, 32, 32)]),
+    "Cosmos3AVAEAudioTokenizer": ({}, None, [(1, 64, 128)]),
+    "Kandinsky6SRVAE": (ONE, VIDEO, [(1, 64, 3, 16, 16)]),
     "LongCatAudioDiTVae": ({}, (1, 1, SOUND), [(1, 64, 128)]),
     "VQModel": (ENCODING | DECODING | {"block_out_channels": WIDTHS}, IMAGE, [(1, 3, 128, 128)]),
 }
@@ -75,7 +81,9 @@ CLASSES: dict[str, tuple[dict[str, Any], tuple[int, ...] | None, list[tuple[int,
 def _workload(name: str, part: str, shapes: list[tuple[int, ...]], full: bool) -> Workload:
     import diffusers
 
-    net = prepare(getattr(diffusers, name)(**CLASSES[name][0]))
+    net = torch.nn.Module.bfloat16(prepare(getattr(diffusers, name)(**CLASSES[name][0])))
+    for module in net.modules():  # Dynamo would break the graph at a flag that NumPy has computed.
+        vars(module).update({key: bool(flag) for key, flag in vars(module).items() if isinstance(flag, numpy.bool_)})
     frames = {"num_frames": shapes[0][0]} if len(shapes) > 1 else {}
     return Workload(getattr(net, part).to(torch.get_default_device()), tuple(randn(*shape) for shape in shapes), frames)
 

@@ -14,6 +14,9 @@ from .model import BARRIER, LAUNCH, Cost, Estimate
 TRUSTED = 0.5  # This share of the saved arithmetic counts, since the library may take a worse kernel for the new shape.
 WIDENING_SAVES = 1 / 3  # of the time, where the library has a slow kernel for a width
 LEAST_DEPTH = 96 * 27  # A wider filter is known to pay if each result is a sum of at least this many products.
+# A summed filter is rounded once more. In every layer of a VAE that adds 14% to its error, where 10% is the bound.
+LAYERS_FOR_A_ROUNDING = 3
+ROUNDS_TOO_OFTEN = "its summed filter would be rounded again, which only the third of the layers that gain most may be"
 TOO_SMALL = "it is so small that folding the filter at each call costs more than it saves"
 
 
@@ -46,7 +49,7 @@ def _product(sizes: Iterable[Size]) -> int:
     return math.prod(map(hint, sizes))
 
 
-def estimate(found: Found, form: Form) -> Estimate:
+def estimate(found: Found, form: Form, rounds_too_often: bool) -> Estimate:
     old = found.convolution
     result, weight = fake(old), fake(old.args[1])
     samples, channels = found.input.shape[:2]
@@ -70,7 +73,7 @@ def estimate(found: Found, form: Form) -> Estimate:
 
     floor = (numel(source(old)) + numel(old)) * result.itemsize
     gain = Cost(elements * result.itemsize, flops).work + LAUNCH * launches
-    drawback = _drawback(found, form) or (None if gain > 0 else TOO_SMALL)
+    drawback = _drawback(found, form) or (TOO_SMALL if gain <= 0 else ROUNDS_TOO_OFTEN if rounds_too_often else None)
     return Estimate(floor, Cost(max(gain, 0)), drawback=drawback, no_kernel=hardware.unsupported(result.device))
 
 

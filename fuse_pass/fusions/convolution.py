@@ -1,13 +1,15 @@
 """The family convolution: one convolution that the library can be asked for in a cheaper way."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from fuse_kernels.sizes import plain
+from fuse_kernels.sizes import plain, same
 from fuse_pass.cost import convolution as costs
 from fuse_pass.fusion import Context, Declined, Fusion, Site
+from fuse_pass.passes.channels_last import Layout, convolutions
 from fuse_pass.rewrite.convolution.folds import Fold, folded, padded_evenly, with_own_padding
 from fuse_pass.rewrite.convolution.form import Form
 from fuse_pass.rewrite.convolution.site import ConvolutionSite
@@ -28,26 +30,44 @@ def match(node: Node, context: Context) -> Site | None:
     x = interpolate(x, scale_factor=2, mode="nearest")
     convolution(pad(cat([repeated_first_frame, x], 2)))
     """
-    if not _has_fixed_geometry(node):
-        return None
+    sites, declined = _sites(node, context.layout)
+    if any(site.rounds_again for site in sites):
+        if Form not in context.memo:
+            context.memo[Form] = _worth_a_rounding(node.graph, context.layout)
+        for site in sites:
+            site.may_round = node in context.memo[Form]
+    return max(sites, key=_merit) if sites else declined
+
+
+def _merit(site: ConvolutionSite) -> tuple[bool, float]:
+    estimate = site.estimate()
+    return not estimate.drawback, estimate.saving.work
+
+
+def _worth_a_rounding(graph: Graph, layout: Layout) -> set[Node]:
+    """Return the convolutions whose filters may be rounded once more: a share of all, and those that gain most."""
+    layers = [node for node in convolutions(graph) if not same(math.prod(fake(node.args[1]).shape[2:]), 1)]
+    merits = {node: [_merit(site) for site in _sites(node, layout)[0] if site.rounds_again] for node in layers}
+    ranked = sorted(filter(merits.get, layers), key=lambda node: max(merits[node]), reverse=True)
+    return set(ranked[: max(len(layers) // costs.LAYERS_FOR_A_ROUNDING, 1)])
+
+
+def _sites(node: Node, layout: Layout) -> tuple[list[ConvolutionSite], Declined | None]:
+    """Return a site for each form that changes something, and the reason against one that a user could expect."""
     sites: list[ConvolutionSite] = []
     declined = None
-    for found in readings(node):
+    for found in readings(node) if _has_fixed_geometry(node) else ():
         folds = [folded(axis) for axis in found.axes]
         reason = next((fold for fold in folds if isinstance(fold, str)), None)
         forms = [] if reason else list(_forms(found, [fold for fold in folds if isinstance(fold, Fold)]))
-        if not forms:
-            declined = Declined(reason or UNEVEN_TAPS, [node], "upsampling")
-        for site in (ConvolutionSite(found, form, context.layout) for form in forms if _uses_its_input(found, form)):
+        if not forms or (not found.is_interpolated and _is_resampled(found.input.node)):
+            declined = Declined(NOT_WHOLE if forms else reason or UNEVEN_TAPS, [node], "upsampling")
+        for site in (ConvolutionSite(found, form, layout) for form in forms if _uses_its_input(found, form)):
             if site.form.computes_extra_results and site.estimate().drawback:
-                declined = Declined(UNEVEN_ZEROS, [node], "padding")
+                declined = declined or Declined(UNEVEN_ZEROS, [node], "padding")
             elif site.description:
                 sites.append(site)
-    if sites:
-        return max(sites, key=lambda site: (not (cost := site.estimate()).drawback, cost.saving.work))
-    if not found.is_interpolated and _is_resampled(found.input.node):
-        return Declined(NOT_WHOLE, [node], "upsampling")
-    return declined
+    return sites, declined
 
 
 def _has_fixed_geometry(node: Node) -> bool:

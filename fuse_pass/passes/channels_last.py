@@ -9,7 +9,7 @@ from fuse_kernels.sizes import channels_last, dimension_order, has_strides, hint
 from fuse_pass._torch import fx_graph, settings, tensor_meta
 from fuse_pass._torch.workarounds import buffer_layouts
 from fuse_pass.rewrite.builder import GraphBuilder
-from fuse_pass.rewrite.convolution.layouts import in_two_dimensions, order_for_shuffle
+from fuse_pass.rewrite.convolution.layouts import in_two_dimensions, order_for_shuffle, shuffle_behind
 from fuse_patterns.fx.nodes import (
     arguments,
     aten,
@@ -88,9 +88,9 @@ class Layout:
         self.eager_orders: dict[Node, list[int]] = {}
         self.ours: set[Node] = set()
         self.all: set[Node] = set()
-        self.has_site = False
         for node in found:
             self._add(node, may_change(node))
+        self.has_site = self.inductor_converts and any(map(shuffle_behind, self.ours))
 
     def _add(self, convolution: Node, may_change: bool) -> None:
         self.eager_orders[convolution] = dimension_order(fake(source(convolution)))
@@ -121,7 +121,7 @@ class Layout:
         return False
 
     def is_worth_applying(self) -> bool:
-        """With no op of ours between them, 2-D convolutions and a lone other one are as well off with Inductor."""
+        """With no site and no shuffle, 2-D convolutions and a lone other one are as well off with Inductor."""
         return bool(self.ours) and (self.has_site or sum(fake(node).ndim != 4 for node in self.ours) > 1)
 
     def convert(self, builder: GraphBuilder) -> int:

@@ -38,6 +38,10 @@ class Form:
         return math.prod(fold.phases for fold in self.folds)
 
     @property
+    def sums_taps(self) -> bool:
+        return any(fold.phases > 1 or (fold.mode == "e" and len(fold.kept) < fold.axis.taps) for fold in self.folds)
+
+    @property
     def pads(self) -> bool:
         """A padded copy stands in front of the library."""
         return any(any(fold.pad) for fold in self.folds)

@@ -20,15 +20,7 @@ def in_two_dimensions(builder: GraphBuilder, line: Node) -> Node:
 
 def order_for_shuffle(builder: GraphBuilder, convolution: Node) -> None:
     """In front of a pixel shuffle, reorder the filter's outputs so that the channels of each new pixel are adjacent."""
-    given, split = arguments(convolution), _channel_split(convolution)
-    weight = fake(given["weight"])
-    is_copied_anyway = not is_dense(weight, channels_last(weight.ndim))
-    if (
-        not split
-        or given["groups"] != 1
-        or given["transposed"]
-        or not (is_copied_anyway or numel(convolution) > numel(given["weight"]))
-    ):
+    if (split := shuffle_behind(convolution)) is None:
         return
     node, parts, kept = split
 
@@ -46,8 +38,16 @@ def order_for_shuffle(builder: GraphBuilder, convolution: Node) -> None:
     builder.replace(node, builder.moved(node, convolution, back))
 
 
-def _channel_split(convolution: Node) -> tuple[Node, tuple[int, ...], int] | None:
+def shuffle_behind(convolution: Node) -> tuple[Node, tuple[int, ...], int] | None:
     """Match `y.unflatten(1, parts).permute(0, 1 + kept, ...)`. Return the first step, the parts and `kept`."""
+    given = arguments(convolution)
+    is_copied_anyway = not is_dense(fake(given["weight"]), channels_last(fake(convolution).ndim))
+    if (
+        given["groups"] != 1
+        or given["transposed"]
+        or not (is_copied_anyway or numel(convolution) > numel(given["weight"]))
+    ):
+        return None
     if len(users(convolution)) != 1 or len(users(node := users(convolution)[0])) != 1 or escapes(convolution):
         return None
     split, shuffle = view_of(node), view_of(users(node)[0])

@@ -22,6 +22,8 @@ class ConvolutionSite(Site):
     def __init__(self, found: Found, form: Form, layout: Layout) -> None:
         self.found, self.form, self.layout = found, form, layout
         self.nodes, self.description = found.nodes, _description(found, form)
+        self.rounds_again = form.sums_taps and fake(found.convolution).itemsize == 2
+        self.may_round = True
 
     @property
     def claims(self) -> Collection[Node]:
@@ -29,7 +31,7 @@ class ConvolutionSite(Site):
         return [self.found.convolution]
 
     def estimate(self) -> Estimate:
-        return costs.estimate(self.found, self.form)
+        return costs.estimate(self.found, self.form, self.rounds_again and not self.may_round)
 
     def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
         found, form, old = self.found, self.form, self.found.convolution
