@@ -15,7 +15,7 @@ from benchmarks.models import Workload, prepare, randn
 WIDTHS = (128, 256, 512, 512)
 ENCODING, DECODING = {"down_block_types": ("DownEncoderBlock2D",) * 4}, {"up_block_types": ("UpDecoderBlock2D",) * 4}
 ONE, ONE_RESIDUAL = {"layers_per_block": 1}, {"num_res_blocks": 1}
-IMAGE, VIDEO, SOUND = (1, 3, 1024, 1024), (1, 3, 9, 256, 256), 2**18
+IMAGE, FRAME, VIDEO, SOUND = (1, 3, 1024, 1024), (1, 3, 1, 1024, 1024), (1, 3, 9, 256, 256), 2**18
 # Each class has its options, the encoder's input, and the decoder's arguments. None stands for a part that is not run.
 CLASSES: dict[str, tuple[dict[str, Any], tuple[int, ...] | None, list[tuple[int, ...]] | None]] = {
     "AsymmetricAutoencoderKL": (
@@ -45,7 +45,6 @@ CLASSES: dict[str, tuple[dict[str, Any], tuple[int, ...] | None, list[tuple[int,
     "AutoencoderKLHunyuanVideo15": (ONE, VIDEO, [(1, 32, 3, 16, 16)]),
     "AutoencoderKLKVAE": ({"num_enc_blocks": 1, "num_dec_blocks": 1}, IMAGE, [(1, 16, 64, 64)]),
     "AutoencoderKLKVAEAudio": ({}, (1, 1, 960 * 256), [(1, 2048, 256)]),
-    "AutoencoderKLKVAEVideo": (ONE_RESIDUAL, VIDEO, [(1, 16, 3, 32, 32)]),
     "AutoencoderKLLTXVideo": (
         {"layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 5},
         (1, 3, 17, 512, 768),
@@ -60,11 +59,11 @@ CLASSES: dict[str, tuple[dict[str, Any], tuple[int, ...] | None, list[tuple[int,
     "AutoencoderKLMagvit": (ONE, VIDEO, [(1, 16, 3, 32, 32)]),
     "AutoencoderKLMiniMaxH3": (ONE | {"decoder_num_layers": 1}, (1, 3, 17, 256, 256), None),
     "AutoencoderKLMiniMaxH3Audio": ({}, (1, 1, 800 * 256), [(1, 2048, 256)]),
-    "AutoencoderKLMiniMaxH3Image": (ONE | {"decoder_num_layers": 1}, IMAGE, None),
+    "AutoencoderKLMiniMaxH3Image": (ONE | {"decoder_num_layers": 1}, FRAME, None),
     "AutoencoderKLMochi": ({"layers_per_block": (1,) * 5}, (1, 3, 7, 256, 256), [(1, 12, 2, 32, 32)]),
-    "AutoencoderKLPH3Image": (ONE | {"decoder_num_layers": 1}, (1, 3, 1, 1024, 1024), None),
+    "AutoencoderKLPH3Image": (ONE | {"decoder_num_layers": 1}, FRAME, None),
     "AutoencoderKLPImageOSS": (ONE | {"decoder_num_layers": 1}, IMAGE, None),
-    "AutoencoderKLQwenImage": (ONE_RESIDUAL, (1, 3, 1, 1024, 1024), [(1, 16, 1, 128, 128)]),
+    "AutoencoderKLQwenImage": (ONE_RESIDUAL, FRAME, [(1, 16, 1, 128, 128)]),
     "AutoencoderKLQwenImage21": (ONE_RESIDUAL, (1, 4, 1, 1024, 1024), [(1, 64, 1, 64, 64)]),
     "AutoencoderKLTemporalDecoder": (ENCODING | {"block_out_channels": WIDTHS}, None, [(4, 4, 72, 128), (1, 4)]),
     "AutoencoderKLWan": (ONE_RESIDUAL, (1, 3, 4, 480, 832), [(1, 16, 4, 60, 104)]),
@@ -72,7 +71,6 @@ CLASSES: dict[str, tuple[dict[str, Any], tuple[int, ...] | None, list[tuple[int,
     "AutoencoderTiny": ({}, IMAGE, [(1, 4, 128, 128)]),
     "AutoencoderVidTok": (ONE_RESIDUAL, (1, 3, 8, 256, 256), [(1, 4, 2, 32, 32)]),
     "Cosmos3AVAEAudioTokenizer": ({}, None, [(1, 64, 128)]),
-    "Kandinsky6SRVAE": (ONE, VIDEO, [(1, 64, 3, 16, 16)]),
     "LongCatAudioDiTVae": ({}, (1, 1, SOUND), [(1, 64, 128)]),
     "VQModel": (ENCODING | DECODING | {"block_out_channels": WIDTHS}, IMAGE, [(1, 3, 128, 128)]),
 }

@@ -26,6 +26,7 @@ class Context:
     disabled: frozenset[str]
     exact: bool
     training: bool
+    forced: bool  # Of several ways to rewrite a site, the one that goes furthest is wanted, whether it pays or not.
     memo: dict[Any, Any] = field(default_factory=dict)  # A fusion may keep here what it has learnt of this graph.
 
 

@@ -10,6 +10,7 @@ from fuse_kernels.sizes import hint, spans
 from fuse_pass.passes.channels_last import Layout
 from fuse_pass.rewrite.builder import after_views
 from fuse_patterns.fx.nodes import depends_on_data, escapes, fake, has_bias, is_tensor
+from fuse_patterns.image.activation import TESTS
 from fuse_patterns.image.site import ImageSite
 
 from .barriers import Kernel
@@ -21,7 +22,7 @@ MOST_COPIES = 64  # The stores of an upsampling are unrolled.
 
 def impossible(site: ImageSite) -> str | None:
     """Return what rules the site out before its op is even built."""
-    tensors = [fake(node) for node in site.nodes if is_tensor(node)]
+    tensors = [fake(node) for node in site.nodes if is_tensor(node) and node.target not in TESTS]
     if odd := [tensor.dtype for tensor in tensors if tensor.dtype not in FLOATS]:
         return f"the kernels take fp16, bf16 and fp32, not {odd[0]}"
     if any(map(depends_on_data, site.nodes)):

@@ -31,6 +31,8 @@ def match(node: Node, context: Context) -> Site | None:
     convolution(pad(cat([repeated_first_frame, x], 2)))
     """
     sites, declined = _sites(node, context.layout)
+    if sites and context.forced:
+        return sites[-1]
     if any(site.rounds_again for site in sites):
         if Form not in context.memo:
             context.memo[Form] = _worth_a_rounding(node.graph, context.layout)

@@ -65,7 +65,8 @@ class _Driver:
 
     def apply(self, fusion: Fusion) -> None:
         """A site that is left claims nothing from later fusions. Its own fusion does not look at its nodes again."""
-        context = Context(set(self.claimed), self.layout, self.options.disable, self.options.exact, self.training)
+        options = self.options
+        context = Context(set(self.claimed), self.layout, options.disable, options.exact, self.training, options.force)
         waiting: Site | None = None
         count = 0
         for node in self._calls(context.claimed, fusion.roots):

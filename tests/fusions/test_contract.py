@@ -44,12 +44,17 @@ def two_layers(q, bias, alike=True):
 
 
 def enlarged(x, w, odd=False):
-    return F.conv2d(F.interpolate(F.conv2d(F.group_norm(x, 4), w), scale_factor=1.5 if odd else 2.0), w)
+    return F.conv2d(F.interpolate(F.conv2d(F.group_norm(x, 4), w), scale_factor=1.5 if odd else 2.0), w, stride=3)
 
 
 TABLES = [(6, 1, 64)] * 2
 EXAMPLES = {
     "attention": Example(written_out, lambda x, bias: written_out(x, bias, -2), [(2, 20, 48), (20, 20)]),
+    "convolution": Example(
+        lambda x, w: F.conv2d(F.group_norm(x, 4).repeat_interleave(2, 3), w.repeat(1, 1, 3, 3), padding=1),
+        lambda x, w: F.conv2d(F.group_norm(x, 4).repeat(1, 1, 1, 2), w.repeat(1, 1, 3, 3), padding=1),
+        [(2, 32, 4, 8), (16, 32, 1, 1)],
+    ),
     "norm_act": Example(lambda x: F.silu(F.group_norm(x, 4)), lambda x: F.silu(x - x.mean(1, True)), [(2, 32, 4, 8)]),
     "qk_norm_rope": Example(
         lambda q, cos, sin: half_split(rms(q), cos, sin), lambda q, cos, sin: q * cos + q * sin, [(6, 3, 64), *TABLES]

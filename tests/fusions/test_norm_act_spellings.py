@@ -301,9 +301,8 @@ def test_only_all_chunks_in_order_with_one_norm_are_joined(fn, joined, fake_gpu)
     assert (has_chunks, "silu" in result.calls) == (joined, not joined)
 
 
-def test_another_activation_stays_behind_the_group_norm():
-    result = rewritten(lambda *a: F.gelu(gn(*a)).relu(), *affine(*PLANE)())
-    assert (result.calls[0], result.calls[-1], "erf" in result.calls) == ("group_norm", "relu", True)
+def test_a_function_that_no_kernel_has_stays_behind_the_group_norm():
+    assert rewritten(lambda *a: F.gelu(gn(*a)).sin(), *affine(*PLANE)()).work == ["group_norm", "sin"]
 
 
 def global_response(x):

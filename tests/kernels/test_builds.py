@@ -150,6 +150,6 @@ def image_kernels():
 def test_no_kernel_family_or_direct_function_is_left_out(pretending):
     written, launched = pretending(image_kernels)
     assert written == launched - {"_channel_norm", "_pointwise"}  # Those two are generated.
-    assert {"attention", "matvec", "norm_act", *ROW_SITES.values()} == set(FAMILIES)
+    assert {"attention", "matvec", "norm_act", *ROW_SITES.values()} == set(FAMILIES) - {"convolution"}  # It has none.
     launch_nothing = {"available", "H3_VAE_OPERATOR_TABLE", "H3VAEOperatorSet", "resolve_h3_vae_operators"}
     assert {*launch_nothing, *DIRECT} == set(fuse_kernels.__all__)

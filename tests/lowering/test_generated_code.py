@@ -46,7 +46,8 @@ def block_launches(dynamic):
 def test_nothing_but_our_kernels_stands_between_convolutions(pretending, dynamic):
     assert pretending(block_launches, dynamic).split() == [
         *("triton_poi", "triton_poi", "convolution"),  # the input and the weight become channels-last
-        *("pointwise", "fill_border", "convolution"),
+        *("triton_poi",) * 3,  # the small tensor is padded, and the filter is folded in two steps
+        *("convolution", "triton_poi"),  # the phases are interleaved
         *("group_moments", "group_statistics", "pointwise", "fill_border", "convolution"),
         *("channel_norm", "fill_border", "convolution"),
         "triton_poi",  # the last bias, and eager's strides

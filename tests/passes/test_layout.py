@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 from tests.support.calls import F16, F32, image
-from tests.support.graphs import rewritten
+from tests.support.graphs import FORCE, rewritten
+
+UNFOLDED = FORCE.updated(disable="convolution")
 
 
 def site(x):
@@ -107,7 +109,7 @@ def test_upsampling_takes_the_sum_and_the_padding():
         return F.conv2d(F.pad(F.interpolate(h, scale_factor=2.0), (1, 1, 1, 1), "replicate"), w)
 
     assert_expected_inline(
-        rewritten(fn, image(1, 8, 4, 6, dtype=F16), weight(2, F16)).text,
+        rewritten(fn, image(1, 8, 4, 6, dtype=F16), weight(2, F16), options=UNFOLDED).text,
         """\
 t0 = group_norm(in0, groups=2):
     y0 = empty(fp16, [1, 8, 4, 6], [0, 2, 3, 1])
@@ -146,7 +148,11 @@ return t7""",
 )
 def test_only_whole_repeats_are_ours(resample, repeats, dynamic):
     text = rewritten(
-        lambda x, w: F.conv2d(resample(site(x)), w), image(1, 8, 4, 6, dtype=F32), weight(2), dynamic=dynamic
+        lambda x, w: F.conv2d(resample(site(x)), w),
+        image(1, 8, 4, 6, dtype=F32),
+        weight(2),
+        dynamic=dynamic,
+        options=UNFOLDED,
     ).text
     assert ("upsample(" in text) == bool(repeats)
     assert not repeats or text.rpartition("upsample(")[2].count("  y0[") == math.prod(repeats)
@@ -165,4 +171,4 @@ def test_a_padded_upsampling_with_a_second_reader(other):
         enlarged = F.interpolate(F.conv3d(x, w, padding=1), scale_factor=(1.0, 2.0, 2.0))
         return F.conv3d(F.pad(enlarged, (1, 1, 1, 1, 2, 0)), w).flatten(), other(enlarged)
 
-    assert "upsample(" in rewritten(fn, image(1, 8, 3, 4, 5, dtype=F32), weight(3)).text
+    assert "upsample(" in rewritten(fn, image(1, 8, 3, 4, 5, dtype=F32), weight(3), options=UNFOLDED).text

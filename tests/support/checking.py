@@ -11,7 +11,17 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-Family = Literal["attention", "norm_act", "gated_residual", "qk_norm_rope", "indexer_k", "matvec", "rms_norm", "swiglu"]
+Family = Literal[
+    "attention",
+    "convolution",
+    "norm_act",
+    "gated_residual",
+    "qk_norm_rope",
+    "indexer_k",
+    "matvec",
+    "rms_norm",
+    "swiglu",
+]
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 TOLERANCE = {BF16: 3e-2, F16: 4e-3, F32: 1e-4, F64: 1e-10}
 KEY_BYTES, PAGE_BYTES = 64 * 128, 64 * 132

@@ -81,8 +81,9 @@ class Form:
         return not copied and bool(self.idle_channels or any(map(any, self.crops)))
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Behind a view of part of the result, the bias is a step of its own, which a norm can take in."""
-        x, channels, inner_bias = _padded(x, self.folds), weight.shape[0], None if self.is_cut_out else bias
+        """Where the library's result is cut or interleaved, the bias is a step of its own, which joins a kernel."""
+        x, channels = _padded(x, self.folds), weight.shape[0]
+        inner_bias = None if self.is_cut_out or self.interleaves else bias
         for dim, fold in enumerate(self.folds, 2):
             weight = _filter_along(weight, dim, fold)
         if self.is_flat:
@@ -110,7 +111,6 @@ class Form:
             split = [size for fold in self.asked for size in (fold.taps, fold.phases)]
             weight = weight.reshape(self.groups, -1, weight.shape[1], *split).flip(*parts)
             weight = weight.permute(0, *parts, 1, 2, *taps).flatten(0, count + 1)
-            bias = None if bias is None else bias.view(self.groups, 1, -1).expand(-1, self.phases, -1).flatten()
         if self.idle_channels:
             weight = F.pad(weight, [0, 0] * (weight.ndim - 1) + [0, self.idle_channels])
         strides, owns, dilations = zip(*((f.axis.stride, f.own, f.axis.dilation) for f in self.asked), strict=True)

@@ -31,11 +31,14 @@ def order_for_shuffle(builder: GraphBuilder, convolution: Node) -> None:
         turned = View("permute", apart, tuple(order))
         return View("reshape", shape, apart), turned, View("reshape", turned.shape, shape)
 
-    for index in (1, 2):
-        if isinstance(old := convolution.args[index], Node):
-            builder.set_argument(convolution, index, builder.moved(convolution, old, reordering(fake(old).shape, 0)))
-    back = inverse(reordering(fake(convolution).shape, 1))[:2]
-    builder.replace(node, builder.moved(node, convolution, back))
+    weight, bias = (arguments(convolution)[name] for name in ("weight", "bias"))
+    builder.set_argument(convolution, 1, builder.moved(convolution, weight, reordering(fake(weight).shape, 0)))
+    result = builder.moved(node, convolution, inverse(reordering(fake(convolution).shape, 1))[:2])
+    if bias:
+        apart = View("reshape", tuple(fake(bias).shape), parts + (1,) * (fake(convolution).ndim - 2))
+        result = builder.call(node, aten.add.Tensor, result, builder.moved(node, bias, [apart]))
+        builder.set_argument(convolution, 2, None)
+    builder.replace(node, result)
 
 
 def shuffle_behind(convolution: Node) -> tuple[Node, tuple[int, ...], int] | None:

@@ -1,11 +1,12 @@
 """A convolution's site, which traces a `Form` into the graph."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 from torch.fx import Node
 
-from fuse_kernels.sizes import channels_last, dimension_order
+from fuse_kernels.sizes import Size, channels_last, dimension_order
 from fuse_pass._torch import fx_graph
 from fuse_pass.cost import convolution as costs
 from fuse_pass.cost.model import Estimate
@@ -36,13 +37,14 @@ class ConvolutionSite(Site):
     def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
         found, form, old = self.found, self.form, self.found.convolution
 
-        def convolved(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        def convolved(x: Tensor, weight: Tensor, bias: Tensor | None, frames: Size) -> Tensor:
             for dtype in found.dtypes:
                 x = x.to(dtype)
-            return form(x, weight, bias)
+            return replace(form, frames=form.frames and replace(form.frames, size=frames))(x, weight, bias)
 
         small, first = builder.moved(old, found.input.node, found.input.views), len(builder.made)
-        traced, inputs = fx_graph.traced_call(convolved, (small, *old.args[1:3]), {}, whole=PAD_MODES)
+        frames = form.frames and builder.size(old, form.frames.size)
+        traced, inputs = fx_graph.traced_call(convolved, (small, *old.args[1:3], frames), {}, whole=PAD_MODES)
         traced.eliminate_dead_code()
         result = builder.inline(old, traced, inputs)
         (new,) = (node for node in builder.made[first:] if node.target is aten.convolution.default)
