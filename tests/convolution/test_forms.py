@@ -217,6 +217,7 @@ SPELLINGS = {
     "same_size": (lambda x: F.interpolate(x, x.shape[2:]), PICTURE, (1, 1), IN_FRONT),
     "zeros_by_cat": (lambda x: torch.cat([x.new_zeros(2, 8, 2, *x.shape[3:]), x], 2), FRAME, (3, 3, 3), FLAT),
     "both_ends": (lambda x: F.pad(x, (0, 0, 0, 0, 1, 1), "replicate"), FRAME, (3, 3, 3), "taps on repeats summed + 2-D"),
+    "zeros_around_edges": (lambda x: F.pad(F.pad(x, [1] * 6, "replicate"), [1] * 6), VIDEO, (3, 3, 3), "its own padding"),
     "even_zeros": (lambda x: F.pad(x, (2, 2, 1, 1)), PICTURE, (3, 3), "its own padding"),
 }  # fmt: skip
 NEAR_MISSES = {
@@ -256,7 +257,7 @@ def test_a_near_miss_keeps_its_values_and_has_its_reason(name):
 
 
 @pytest.mark.many
-@pytest.mark.parametrize("name", ["by_size", "replicated", "first_frame_split", "frames_in_batch"])
+@pytest.mark.parametrize("name", ["by_size", "replicated", "first_frame_split", "frames_in_batch", "zeros_around_edges"])
 def test_symbolic_sizes_get_no_guard(name):
     front, shape, taps, entry = SPELLINGS[name]
     weight = torch.nn.Parameter(filters(8, 8, *taps, dtype=F32), False)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from fuse_kernels.sizes import Size, cdiv, plain, same
+from fuse_kernels.sizes import Size, cdiv, plain
 from fuse_patterns.convolution.found import Axis
 
 
@@ -39,7 +39,7 @@ class Fold:
 
     @property
     def has_one_position(self) -> bool:
-        return same(self.inputs, 1) and (self.own, self.taps, self.phases) == (0, 1, 1)
+        return isinstance(self.axis.size, int) and (self.inputs, self.own, self.taps, self.phases) == (1, 0, 1, 1)
 
 
 def folded(axis: Axis) -> Fold | str:
