@@ -16,7 +16,7 @@ from benchmarks.subgraphs import SUBGRAPHS
 CHANNELS_LAST = "inductor@channels_last"
 LAYOUT_ALONE = "fuse_pass:fused_backend@layout"  # no rival: it tells the layout's share of our gain
 UNBROKEN = "fuse_pass:fused_backend@unchanged"  # nor this: Inductor on our graphs, where they break less than its own
-VAES = ("sdxl_vae", "sdxl_vae_dynamic", "wan_vae", "wan_vae_stream", "hunyuan_vae", "wan_vae_decode")
+VAES = ("sdxl_vae", "sdxl_vae_dynamic", "wan_vae", "wan_vae_stream", "hunyuan_vae", "wan_vae_decode", "qwen_image_vae")
 VIDEO_VAES = VAES[2:]
 
 

@@ -19,6 +19,7 @@ from fuse_patterns.fx.nodes import (
     is_generated,
     is_tensor,
     is_view,
+    memory_of,
     sees_memory,
     source,
     users,
@@ -75,6 +76,15 @@ def _channel_axes(convolutions: Iterable[Node]) -> dict[Node, int]:
             if tensors and tensors[0].ndim == len(shape) and same(tensors[0].shape[axis], shape[axis]):
                 pending.append((given, axis))
     return axes
+
+
+def _share(builder: GraphBuilder, computed: Node, stored: Node) -> None:
+    """Later readers take the values from where the convolution does. Inductor would compute them again."""
+    if is_generated(memory_of(computed)) and not escapes(memory_of(computed)):
+        for reader in users(computed):
+            if reader > stored and (is_generated(reader) or is_view(reader)):
+                reader.replace_input_with(computed, stored)
+                builder.stale.add(reader)
 
 
 class Layout:
@@ -140,6 +150,7 @@ class Layout:
                 given = without_noops(convolution.args[index])  # type: ignore[arg-type]
                 if given not in converted:
                     converted[given] = builder.restride(convolution, given, channels_last(fake(given).ndim))
+                    _share(builder, given, converted[given])
                 builder.set_argument(convolution, index, converted[given])
         return len(chosen)
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 import fuse_pass
+from benchmarks.convolutions import CONVOLUTIONS
 from benchmarks.models import randn
 from fuse_pass.options import Options
 from tests.support.checking import F16, F32, Trap, check
@@ -257,7 +258,9 @@ def test_a_near_miss_keeps_its_values_and_has_its_reason(name):
 
 
 @pytest.mark.many
-@pytest.mark.parametrize("name", ["by_size", "replicated", "first_frame_split", "frames_in_batch", "zeros_around_edges"])
+@pytest.mark.parametrize(
+    "name", ["by_size", "replicated", "first_frame_split", "frames_in_batch", "zeros_around_edges"]
+)
 def test_symbolic_sizes_get_no_guard(name):
     front, shape, taps, entry = SPELLINGS[name]
     weight = torch.nn.Parameter(filters(8, 8, *taps, dtype=F32), False)
@@ -374,3 +377,12 @@ def test_only_the_third_of_the_layers_that_gain_most_get_a_summed_filter(card_of
         args = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
         found = entries(rewritten(fn, *args, options=Options(), fake_gpu=True))
         assert ["rounded again" not in entry for entry in found] == summed
+
+
+@pytest.mark.many
+@pytest.mark.parametrize("name", [name for name in CONVOLUTIONS if not name.startswith("width")])
+def test_a_workload_of_the_benchmark_is_rewritten_by_default(name, card_of):
+    card_of((9, 0))
+    with torch.device("meta"):
+        work = CONVOLUTIONS[name](True)
+    assert rewritten(work.fn, *work.args, options=Options(), fake_gpu=True).report.fused["convolution"] == 1
