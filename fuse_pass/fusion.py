@@ -38,6 +38,7 @@ class Site(abc.ABC):
     guests: Anchors = ()  # These are entries of other families too, but only if the site is fused.
     description: str = ""  # The report says so what the rewrite does. No decision reads it.
     exact = False  # The rewrite has eager's bits.
+    rounds_again = False  # It rounds an operand that the graph takes as it is, and `verify` allows for that.
     differentiable = False  # The rewrite pays in a graph with gradients too, since it edits the backward pass.
     is_final = False  # No later fusion looks at the nodes that it emits, which would be phantom sites in the report.
     can_merge = False  # The site waits for its fusion's next one, with which it may share a launch.

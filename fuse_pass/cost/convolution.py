@@ -97,4 +97,6 @@ def _drawback(found: Found, form: Form) -> str | None:
         return "with the upsampling folded in, its groups would take a slow kernel"
     if form.interleaves and numel(old) > numel(source(old)):
         return "its result is larger than the enlarged tensor, so interleaving it would take more memory"
+    if form.idle_channels and old is max(old.graph.find_nodes(op="call_function", target=old.target)):
+        return "it is the graph's last convolution, where a wider result would raise the peak memory"
     return None

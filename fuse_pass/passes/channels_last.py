@@ -5,25 +5,26 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.fx import Graph, Node
 
-from fuse_kernels.sizes import channels_last, dimension_order, has_strides, hint, is_dense, same
+from fuse_kernels.sizes import dimension_order, has_strides, is_dense, same
 from fuse_pass._torch import fx_graph, settings, tensor_meta
 from fuse_pass._torch.workarounds import buffer_layouts
 from fuse_pass.rewrite.builder import GraphBuilder
-from fuse_pass.rewrite.convolution.layouts import in_two_dimensions, order_for_shuffle, shuffle_behind
+from fuse_pass.rewrite.convolution.layouts import Operands, in_two_dimensions, order_for_shuffle, shuffle_behind
 from fuse_patterns.fx.nodes import (
+    ancestors,
     arguments,
     aten,
+    depends_on_data,
     escapes,
     fake,
     is_fusible,
     is_generated,
     is_tensor,
     is_view,
-    memory_of,
+    numel,
     sees_memory,
     source,
     users,
-    without_noops,
 )
 from fuse_patterns.fx.views import axis_before, view_of
 
@@ -41,7 +42,8 @@ def gains_from_channels_last(convolution: Node) -> bool:
     depthwise_2d = result.ndim == 4 and same(weight.shape[1], 1)
     tensor_cores = result.dtype in (torch.float16, torch.bfloat16) or (result.dtype == torch.float32 and uses_tf32())
     if result.ndim == 3:  # For others, cuDNN may well have a kernel that takes them as they are.
-        tensor_cores &= result.itemsize == 2 and all(hint(width) % 8 == 0 for width in weight.shape[:2])
+        is_large = numel(convolution) + numel(source(convolution)) >= numel(convolution.args[1])  # type: ignore[arg-type]
+        tensor_cores &= result.itemsize == 2 and is_large and not depends_on_data(convolution)
     return tensor_cores and (arguments(convolution)["groups"] == 1 or depthwise_2d)
 
 
@@ -65,7 +67,12 @@ def _channel_axes(convolutions: Iterable[Node]) -> dict[Node, int]:
     pending = [(source(node), 1) for node in convolutions]
     while pending:
         node, axis = pending.pop()
-        if node in axes or node.op != "call_function" or node.target is aten.convolution.default:
+        if (
+            node in axes
+            or node.op != "call_function"
+            or node.target is aten.convolution.default
+            or depends_on_data(node)
+        ):
             continue
         axes[node], shape = axis, tensor_meta.tensors_in(fake(node))[0].shape
         if view := view_of(node):
@@ -76,15 +83,6 @@ def _channel_axes(convolutions: Iterable[Node]) -> dict[Node, int]:
             if tensors and tensors[0].ndim == len(shape) and same(tensors[0].shape[axis], shape[axis]):
                 pending.append((given, axis))
     return axes
-
-
-def _share(builder: GraphBuilder, computed: Node, stored: Node) -> None:
-    """Later readers take the values from where the convolution does. Inductor would compute them again."""
-    if is_generated(memory_of(computed)) and not escapes(memory_of(computed)):
-        for reader in users(computed):
-            if reader > stored and (is_generated(reader) or is_view(reader)):
-                reader.replace_input_with(computed, stored)
-                builder.stale.add(reader)
 
 
 class Layout:
@@ -136,23 +134,27 @@ class Layout:
 
     def convert(self, builder: GraphBuilder) -> int:
         """Make our convolutions channels-last, and return their number."""
-        chosen = sorted(self.ours - builder.erased)
-        converted: dict[Node, Node] = {}
+        scattered = set(filter(self._follows_a_contiguous_norm, self.ours - builder.erased))
+        self.ours, self.all = self.ours - scattered, self.all - scattered
+        chosen, stored = sorted(self.ours - builder.erased), Operands(builder)
         for node, axis in _channel_axes(chosen).items():
-            if is_tensor(node) and is_generated(node):
+            if is_tensor(node) and is_generated(node) and not escapes(node):
                 buffer_layouts.mark(node, axis)
         for convolution in chosen:
             order_for_shuffle(builder, convolution)
+            x, weight = (stored.of(convolution, index) for index in (0, 1))
             if fake(convolution).ndim == 3:
-                convolution = in_two_dimensions(builder, convolution)
-                self.all.add(convolution)
-            for index in (0, 1):
-                given = without_noops(convolution.args[index])  # type: ignore[arg-type]
-                if given not in converted:
-                    converted[given] = builder.restride(convolution, given, channels_last(fake(given).ndim))
-                    _share(builder, given, converted[given])
-                builder.set_argument(convolution, index, converted[given])
+                self.all.add(in_two_dimensions(builder, convolution, x, weight))
+            else:
+                builder.set_argument(convolution, 0, x)
+                builder.set_argument(convolution, 1, weight)
         return len(chosen)
+
+    def _follows_a_contiguous_norm(self, convolution: Node) -> bool:
+        """Inductor's GroupNorm would go along the positions, and scatter its stores."""
+        inlined = ancestors([convolution], is_generated) if fake(convolution).ndim == 3 else ()
+        norms = (node for node in inlined if node.target is aten.native_group_norm.default)
+        return not all(self.follows_convolution(source(norm)) for norm in norms)
 
     def propagate(self, builder: GraphBuilder) -> None:
         """Bring the strides of fake values up to date, and restore eager's where they must not change."""

@@ -147,7 +147,7 @@ class _Driver:
             self.claimed.update(self.builder.made[first:])
         if self.options.verify:
             names = dict.fromkeys(f"the {family} site at {source_line(node)}" for family, node in site.anchors)
-            news = tuple(checked(self.builder, " or ".join(names), self.options.exact, olds, news))
+            news = tuple(checked(self.builder, " or ".join(names), self.options.exact, olds, news, site.rounds_again))
         site.replace(self.builder, list(zip(olds, news, strict=True)))
 
     def _may_change_layout(self, node: Node) -> bool:

@@ -29,12 +29,15 @@ class _Site:
     orders: list[list[int]]  # of those tensors in eager's memory, which the layout step may change
     quantises: bool
     exact: bool
+    rounds_again: bool
 
 
 _SITES: list[_Site] = []  # a graph names its sites by their places, so it cannot be cached
 
 
-def checked(builder: GraphBuilder, name: str, exact: bool, olds: Sequence[Node], news: Sequence[Node]) -> list[Node]:
+def checked(
+    builder: GraphBuilder, name: str, exact: bool, olds: Sequence[Node], news: Sequence[Node], rounds_again: bool
+) -> list[Node]:
     """Return stand-ins for `news` that raise at run time unless those have the values of `olds`."""
     kept = ancestors(news) - set(olds)
     inputs = {node for node in kept if is_tensor(node) or isinstance(fake(node), torch.SymInt)}
@@ -52,7 +55,7 @@ def checked(builder: GraphBuilder, name: str, exact: bool, olds: Sequence[Node],
     graph.output([copies[node] for node in olds])
     quantises = any(is_tensor(node) and fake(node).is_floating_point() and fake(node).itemsize == 1 for node in inner)
     orders = [dimension_order(fake(node)) for node in tensors]
-    _SITES.append(_Site(name, GraphModule({}, graph), orders, quantises, exact))
+    _SITES.append(_Site(name, GraphModule({}, graph), orders, quantises, exact, rounds_again))
     place = max(*news, *given).next
     call = builder.call(place, torch.ops.fuse_pass.verify.default, list(news), tensors, sizes, len(_SITES) - 1)
     return [builder.call(place, operator.getitem, call, index) for index in range(len(news))]
@@ -102,7 +105,8 @@ def _verify(results: list[Tensor], inputs: list[Tensor], sizes: list[int], site:
     inputs = [_in_order(given, order) for given, order in zip(inputs, known.orders, strict=True)]
     eager = _Eager(known.original, wide=False).run(*inputs, *sizes)
     unrounded = not (known.quantises or known.exact)
-    ideals = _Eager(known.original, wide=True).run(*inputs, *sizes) if unrounded else [None] * len(eager)
+    wide = list(map(_before_rounding, inputs)) if known.rounds_again else inputs
+    ideals = _Eager(known.original, wide=True).run(*wide, *sizes) if unrounded else [None] * len(eager)
     for got, want, ideal in zip(results, eager, ideals, strict=True):
         before = next((given for given in inputs if (given.shape, given.dtype) == (want.shape, want.dtype)), None)
         difference = agreement.other_bits(got, want) if known.exact else agreement.difference(got, want, ideal, before)
@@ -114,6 +118,15 @@ def _verify(results: list[Tensor], inputs: list[Tensor], sizes: list[int], site:
 @_verify.register_fake
 def _(results: list[Tensor], inputs: list[Tensor], sizes: list[int], site: int) -> list[Tensor]:
     return [torch.empty_like(result) for result in results]
+
+
+def _before_rounding(tensor: Tensor) -> Tensor:
+    """Return values that it could have been rounded from. Where terms cancel, that moves a sum by many of its steps."""
+    if not tensor.is_floating_point():
+        return tensor
+    seeded = torch.Generator(tensor.device).manual_seed(0)
+    noise = torch.rand(tensor.shape, generator=seeded, device=tensor.device, dtype=torch.float64) - 0.5
+    return tensor * (1 + noise * torch.finfo(tensor.dtype).eps / 2)
 
 
 def _in_order(tensor: Tensor, order: list[int]) -> Tensor:

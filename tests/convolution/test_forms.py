@@ -22,7 +22,7 @@ from tests.support.convolving import (
     generate,
 )
 from tests.support.generated import check_generated
-from tests.support.graphs import rewriting, rewritten
+from tests.support.graphs import FORCE, rewriting, rewritten
 
 
 def entries(result):
@@ -123,10 +123,10 @@ t9 = permute(t8, [0, 4, 1, 2, 3])
 t10 = clone(t9, memory_format=torch.contiguous_format)
 t11 = view(t10, [16, 8, 2])
 t12 = unsqueeze(t0, 2)
-t13 = unsqueeze(t11, 2)
-t14 = restride(t12, [0, 2, 3, 1])
-t15 = restride(t13, [0, 2, 3, 1])
-t16 = convolution(t14, t15, None)
+t13 = restride(t12, [0, 2, 3, 1])
+t14 = unsqueeze(t11, 2)
+t15 = restride(t14, [0, 2, 3, 1])
+t16 = convolution(t13, t15, None)
 t17 = squeeze(t16, 2)
 t18 = reshape(t17, [2, 1, 2, 8, 6])
 t19 = permute(t18, [0, 4, 2, 1, 3])
@@ -347,7 +347,8 @@ POLICY = {
     "grouped": (lambda x, w: upsampler(x, w, groups=2), (1, 256, 256, 256), (256, 128, 3, 3), (9, 0), "its groups"),
     "strided": (lambda x, w: upsampler(x, w, stride=2), (1, 256, 256, 256), (256, 256, 3, 3), (9, 0), "a stride"),
     "thrice": (lambda x, w: F.conv2d(doubled(x, 3.0), w, padding=1), (1, 256, 256, 256), (256, 256, 3, 3), (9, 0), "not known to be fast"),
-    "awkward_width": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (9, 0), "padded filter"),
+    "awkward_width": (lambda x, w: F.conv3d(F.conv3d(x, w), w[:8]), (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (9, 0), "padded filter"),
+    "awkward_width_at_the_end": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (9, 0), "peak memory"),
     "awkward_width_elsewhere": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (8, 0), None),
     "awkward_width_of_one_tap": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 1, 1, 1), (9, 0), None),
 }  # fmt: skip
@@ -386,3 +387,13 @@ def test_a_workload_of_the_benchmark_is_rewritten_by_default(name, card_of):
     with torch.device("meta"):
         work = CONVOLUTIONS[name](True)
     assert rewritten(work.fn, *work.args, options=Options(), fake_gpu=True).report.fused["convolution"] == 1
+
+
+def test_verify_allows_for_a_summed_filter_whose_terms_cancel():
+    w = torch.randn(8, 32, 3, 3)
+    args = (torch.rand(1, 32, 6, 6) + 3).bfloat16(), (w - w.mean((1, 2, 3), keepdim=True)).bfloat16()
+
+    def fn(x, w):
+        return F.conv2d(F.pad(doubled(x), [1] * 4, "replicate"), w)
+
+    assert entries(rewritten(fn, *args, options=FORCE.updated(verify=True), tolerance=0.2)) == [FOLDED]

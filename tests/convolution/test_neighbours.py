@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 from benchmarks.models import randn
+from fuse_pass import FusedBackend
+from fuse_pass.options import Options
 from tests.support import offline
-from tests.support.checking import F16
+from tests.support.checking import F16, Trap, check
 from tests.support.convolving import behind_first_frame, doubled, filters, first_frame_apart
 from tests.support.generated import check_generated, code_of
 from tests.support.graphs import rewritten
@@ -139,22 +141,22 @@ def test_1d_convolutions_are_channels_last():
     def fn(x, w, up):
         return F.conv_transpose1d(F.conv1d(x, w, dilation=2).sin(), up, stride=2, output_padding=1).sum(2)
 
-    args = randn(2, 8, 12, dtype=F16), filters(8, 8, 3, dtype=F16), filters(8, 16, 4, dtype=F16)
+    args = randn(4, 8, 24, dtype=F16), filters(8, 8, 3, dtype=F16), filters(8, 16, 4, dtype=F16)
     assert_expected_inline(
         rewritten(fn, *args).text,
         """\
 t0 = unsqueeze(in0, 2)
-t1 = unsqueeze(in1, 2)
-t2 = restride(t0, [0, 2, 3, 1])
-t3 = restride(t1, [0, 2, 3, 1])
-t4 = convolution(t2, t3, None)
+t1 = restride(t0, [0, 2, 3, 1])
+t2 = unsqueeze(in1, 2)
+t3 = restride(t2, [0, 2, 3, 1])
+t4 = convolution(t1, t3, None)
 t5 = squeeze(t4, 2)
 t6 = sin(t5)
 t7 = unsqueeze(t6, 2)
-t8 = unsqueeze(in2, 2)
-t9 = restride(t7, [0, 2, 3, 1])
-t10 = restride(t8, [0, 2, 3, 1])
-t11 = convolution(t9, t10, None)
+t8 = restride(t7, [0, 2, 3, 1])
+t9 = unsqueeze(in2, 2)
+t10 = restride(t9, [0, 2, 3, 1])
+t11 = convolution(t8, t10, None)
 t12 = squeeze(t11, 2)
 t13 = sum(t12, [2])
 return t13""",
@@ -232,3 +234,52 @@ def test_a_convolution_does_not_read_the_transposed_copy_that_the_caller_gets(pr
 
 def test_a_norm_behind_a_fractional_upsampling_of_symbolic_sizes():
     assert rewritten(lambda x: F.group_norm(doubled(x, 1.5), 2), torch.randn(2, 4, 3, 5), dynamic=True).fused == 1
+
+
+def twice(x, w):
+    return F.conv1d(F.conv1d(x, w), w)
+
+
+def lines():
+    return randn(4, 8, 24, dtype=F16), filters(8, 8, 3, dtype=F16)
+
+
+def test_1d_convolutions_share_their_input_with_each_other_and_with_the_residual():
+    def fn(x, w):
+        x = x.relu()
+        return (F.conv1d(x, w, padding=1) + F.conv1d(x, w, padding=2, dilation=2) + x).sum()
+
+    result = rewritten(fn, *lines())
+    assert result.calls.count("restride") == 2
+    assert len(re.findall(r"\bt0\b", result.text)) == 2  # The ReLU is computed, and has one reader.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w: twice(x[x[:, 0, 0] > -9], w),
+        lambda x, w: twice(x[x[:, 0, 0] > -9][:, None].flatten(0, 1), w),
+        lambda x, w: ((y := x + 1).view(torch.int32) >> 31, twice(y, w)),
+    ],
+    ids=["batch_from_data", "reshaped_batch_from_data", "seen_as_integers"],
+)
+def test_1d_convolutions_whose_input_cannot_change_its_layout(fn):
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check(Trap(fn, [lines()]), FusedBackend(force=True))
+
+
+def test_a_1d_convolution_behind_a_contiguous_norm_that_is_left_stays(card_of):
+    card_of((9, 0))
+    with torch.device("meta"):
+        args = randn(8, 512, 31999), randn(512, 512, 3)
+    result = rewritten(lambda x, w: twice(F.gelu(F.group_norm(x, 512)), w), *args, options=Options(), fake_gpu=True)
+    assert (result.fused, result.calls.count("squeeze")) == (0, 1)
+
+
+@pytest.mark.parametrize("heads", [lambda y: y.permute(0, 1, 3, 2), lambda y: y.transpose(2, 3).flatten(0, 1)])
+def test_a_split_into_heads_is_no_shuffle(heads):
+    def fn(x, w, wide):
+        return heads(F.conv1d(F.conv1d(x, w), wide).unflatten(1, (8, 4))).softmax(-1).sum()
+
+    assert "permute" not in rewritten(fn, *lines(), filters(32, 8, 1, dtype=F16)).text.rpartition("convolution")[0]

@@ -131,10 +131,10 @@ def test_verify_checks_it(name, monkeypatch):
     options, checked = FORCE.updated(verify=True), driver.checked
     assert applies(name, rewritten(EXAMPLES[name].fn, *arguments(name), options=options))
 
-    def negated(builder, site, exact, olds, news):
+    def negated(builder, site, exact, olds, news, *others):
         if f"the {name} site" in site:
             news = [builder.call(new.next, torch.ops.aten.neg.default, new) for new in news]
-        return checked(builder, site, exact, olds, news)
+        return checked(builder, site, exact, olds, news, *others)
 
     monkeypatch.setattr(driver, "checked", negated)
     with pytest.raises(VerificationError, match=f"the {name} site"):

@@ -17,6 +17,7 @@ from fuse_patterns.fx.nodes import (
     CASTS,
     arguments,
     aten,
+    depends_on_data,
     fake,
     is_cast,
     is_noop,
@@ -130,6 +131,8 @@ def roundings(given: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> tuple[torc
 def enlarged(node: Node) -> Enlarged | None:
     """Match an upsampling of a (sample, channel, ...) tensor, or several in a row, with the casts around them."""
     node, outer, passed = behind_casts(node)
+    if depends_on_data(node):
+        return None
     found = _interpolation(node) or _expansion(node) or _one_frame(node) or _first_frame_apart(node) or _cut_off(node)
     if found is None:
         return None
