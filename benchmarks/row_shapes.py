@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.models import BF16, Workload, randn
-from benchmarks.subgraphs import F32, half_split, indexer, rms, work
+from benchmarks.subgraphs import F32, angles, half_split, indexer, rms, work
 
 
 def neighbours(x, cos, sin):
@@ -118,6 +118,41 @@ def two_tensor_store(tokens, full):
     return work(fn, *given, *caches, torch.randperm(size)[:tokens], moved=tokens * (256 + 128 + 16 + 132))
 
 
+def hadamard_matrix(width):
+    signs = torch.ones(1, 1)
+    while len(signs) < width:
+        signs = torch.cat([torch.cat([signs, signs], 1), torch.cat([signs, -signs], 1)])
+    return (signs * width**-0.5).to(BF16)
+
+
+def butterflies(x):
+    shape = x.shape
+    for stage in range(shape[-1].bit_length() - 1):
+        low, high = x.reshape(*shape[:-1], -1, 2, 2**stage).unbind(-2)
+        x = torch.stack([low + high, low - high], -2)
+    return x.reshape(shape) * shape[-1] ** -0.5
+
+
+def hadamard_store(tokens, kind, full):
+    """As DeepSeek's own code has it, with scales that are powers of two and a cache for each sample."""
+
+    def fn(x, weight, bias, cos, sin, matrix, keys, scales):
+        k = F.layer_norm(x.float(), (128,), weight, bias, 1e-6).to(BF16)
+        low, high, rest = k.split([32, 32, 64], -1)
+        k = torch.cat([(low * cos - high * sin).to(BF16), (high * cos + low * sin).to(BF16), rest], -1)
+        k = (k @ matrix if kind == "matrix" else butterflies(k.float()).to(BF16)).float()
+        scale = torch.exp2(torch.ceil(torch.log2(k.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448.0)))
+        keys[:, 64 : 64 + tokens] = (k / scale).clamp(-448.0, 448.0).to(torch.float8_e4m3fn)
+        scales[:, 64 : 64 + tokens] = scale
+        return keys, scales
+
+    tokens = tokens if full else min(tokens, 6)
+    theta = angles(tokens, 32)
+    given = (randn(2, tokens, 128), randn(128, dtype=F32), randn(128, dtype=F32), theta.cos(), theta.sin())
+    caches = (torch.zeros(2, tokens + 128, 128, dtype=torch.float8_e4m3fn), torch.zeros(2, tokens + 128, 1))
+    return work(fn, *given, hadamard_matrix(128), *caches, moved=tokens * (2 * (256 + 132) + 256))
+
+
 ROW_SHAPES: dict[str, Callable[[bool], Workload]] = {}
 for _case in [
     *(("halves", tokens, 32, 8, 128, 128, normed) for tokens in (1, 64, 4096) for normed in (False, True)),
@@ -140,6 +175,7 @@ for _build, _cases in {
     swiglu_halves: [(4, 2048), (8192, 2048)],
     paged_store: [(16, 81920), (512, 8192), (8192, 8192), (65536, 81920)],
     two_tensor_store: [(16,), (65536,)],
+    hadamard_store: [(tokens, kind) for tokens in (1, 32768) for kind in ("matrix", "butterflies")],
 }.items():
     ROW_SHAPES |= {f"{_build.__name__}_{'x'.join(map(str, case))}": partial(_build, *case) for case in _cases}
 for _case in [(1, 4096, 3072, False, BF16), (1, 512, 3072, True, BF16), (2, 1024, 1152, True, BF16)] + [

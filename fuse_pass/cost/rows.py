@@ -37,9 +37,11 @@ def estimate(region: Region, op: Rows, layout: Layout) -> Estimate:
     if any(fake(end).ndim > 3 and layout.feeds_convolution(end) and fake(end).stride(1) != 1 for end in region.ends):
         drawback = "its result would have to be transposed for a channels-last convolution"
     transposed = [node for node in region.inputs if node in region.orders]
+    # The library would read a matrix from memory too, so nothing is split off in front of one.
+    matrices = {load.args[0] for nest in region.nests for load in nest.matrices}
     kernel = Kernel(
         region.nodes,
-        region.inputs,
+        [node for node in region.inputs if node not in matrices],
         region.ends,
         region.results,
         count,
@@ -77,6 +79,8 @@ def _saving(region: Region, rotations: Sequence[Node]) -> tuple[int, int]:
     """Return the passes and launches that Inductor takes beyond ours, rounded down from the benchmark."""
     if not rotations:
         return 0, 0
+    if region.mixes_lanes:  # A product's operand and its result go through memory, and so do those of butterflies.
+        return 4, 2
     if region.quantises:
         return 2, 2
     if any(fake(node).is_complex() for node in rotations):

@@ -26,6 +26,7 @@ from fuse_patterns.region.index_maps import is_move
 from fuse_patterns.region.index_ranges import Unsupported
 from fuse_patterns.region.region import Region, best_of, traced
 from fuse_patterns.region.supported_ops import can_follow
+from fuse_patterns.region.transforms import Transform, transform_after
 
 QK_NORM_ROPE, INDEXER_K = "qk_norm_rope", "indexer_k"
 NEAR_MISS_REACH = 32  # nodes behind a norm
@@ -48,7 +49,32 @@ def match_rotation(node: Node, context: Context) -> Site | None:
     enough = min(2 * numel(node), numel(rotation.input))  # or else it is only a weighted sum of two slices
     whole = fake(node).is_complex() or numel(node) >= enough
     ends = [end for end in ends_after(node, assignable, claimed) if whole or numel(end) >= enough]
-    return row_site(_widest(node, ends, [node, rotation.input], rotation, claimed), context) if ends else None
+    cores = [node, rotation.input]
+    for place, end in enumerate(ends):
+        if transform := transform_after(end, claimed):
+            if not context.exact and (region := _transformed(end, transform, cores, claimed)):
+                return row_site(_described(_with_values(region, claimed), node, rotation), context)
+            ends, claimed = ends[: place + 1], claimed | transform.nodes  # Lane by lane, it would be a poor kernel.
+            break
+    return row_site(_widest(node, ends, cores, rotation, claimed), context) if ends else None
+
+
+def _transformed(end: Node, transform: Transform, cores: list[Node], claimed: Collection[Node]) -> Region | None:
+    """Return the site that goes on from `end` through the transform.
+
+    A product with neither a quantiser nor a store behind it is as well off with the library.
+    """
+    stop = {*claimed, *filter(None, [transform.matrix])}
+    try:
+        results = branches_after({end, *transform.nodes}, stop, can_follow)
+        region = traced(results, [*cores, end, transform.input], stop, transform=transform) if results else None
+    except Unsupported:
+        return None
+    if region is None or not (
+        region.mixes_lanes and region.along_memory and {cores[0], *transform.nodes} <= region.nodes
+    ):
+        return None
+    return region if region.quantises or region.writes or not transform.matrix else None
 
 
 def match_unrotated(node: Node, context: Context) -> Site | None:
@@ -164,7 +190,8 @@ def _described(region: Region, core: Node, rotation: Rotation | None) -> Region:
         **dict.fromkeys(region.activations, True),
         "complex rotation" if rotation and fake(core).is_complex() else "rotation": any(map(rotation_at, region.nodes))
         or rotation is not None,
-        "cat": bool(joins),
+        "transform": region.mixes_lanes,
+        "cat": bool(joins) and not region.mixes_lanes,
         "fp8": region.quantises,
         "cache write": bool(region.writes),
     }

@@ -17,29 +17,10 @@ from benchmarks.subgraphs import SUBGRAPHS, half_split
 from fuse_pass.options import Options
 from tests.support import emulation, offline, serving
 from tests.support.graphs import rewriting, rewritten
-from tests.support.rows import both_ways, fused, only_kernels
+from tests.support.rows import assert_same_bytes, both_ways, fused, only_kernels, stored
 from tests.support.serving import FP8, NORMS, PAIRINGS, QUANTISERS, SLOTS, STORES, U8, WIDTH, indexer, key_arguments
 
 WHOLE = "forced: norm + rotation + fp8 + cache write"
-
-
-def assert_same_bytes(fn, args, backend, **compile_kwargs):
-    """The order of a sum may move a key by one step, or a scale in its last bits; at these sizes that is rare."""
-    want, got = copy.deepcopy(args), copy.deepcopy(args)
-    with torch.no_grad():
-        results = fn(*want) or (), torch.compile(fn, backend=backend, fullgraph=True, **compile_kwargs)(*got) or ()
-    for a, b in zip([*want, *results[0]], [*got, *results[1]], strict=True):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        assert (a.flatten().view(U8) != b.flatten().view(U8)).sum() <= 1
-
-
-def stored(fn, args, kernels, **compile_kwargs):
-    """The forced rewrite, whose kernel must leave eager's bytes in every argument."""
-    backend, result = rewriting()
-    with both_ways() as calls:
-        assert_same_bytes(fn, [arg.to(kernels) for arg in args], backend, **compile_kwargs)
-    assert len(calls) == 1
-    return result
 
 
 def assert_one_op(result, reason=WHOLE):

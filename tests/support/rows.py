@@ -1,6 +1,7 @@
 """The row kernels beside their reference, for whatever programs a test's graph runs."""
 
 import contextlib
+import copy
 import dataclasses
 from unittest import mock
 
@@ -8,7 +9,7 @@ import torch
 
 from fuse_kernels.ops.rowwise import Rows
 
-from .graphs import rewritten
+from .graphs import rewriting, rewritten
 
 
 def assert_same(got, want):
@@ -65,4 +66,23 @@ def fused(fn, *args, kernels=None, **options):
     with both_ways() as calls:
         result = rewritten(fn, *(arg.to(kernels) if torch.is_tensor(arg) else arg for arg in args), **options)
     assert calls, result.report
+    return result
+
+
+def assert_same_bytes(fn, args, backend, **compile_kwargs):
+    """The order of a sum may move a key by one step, or a scale in its last bits; at these sizes that is rare."""
+    want, got = copy.deepcopy(args), copy.deepcopy(args)
+    with torch.no_grad():
+        results = fn(*want) or (), torch.compile(fn, backend=backend, fullgraph=True, **compile_kwargs)(*got) or ()
+    for a, b in zip([*want, *results[0]], [*got, *results[1]], strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        assert (a.flatten().view(torch.uint8) != b.flatten().view(torch.uint8)).sum() <= 1
+
+
+def stored(fn, args, kernels, **compile_kwargs):
+    """The forced rewrite, whose kernel must leave eager's bytes in every argument."""
+    backend, result = rewriting()
+    with both_ways() as calls:
+        assert_same_bytes(fn, [arg.to(kernels) for arg in args], backend, **compile_kwargs)
+    assert len(calls) == 1
     return result

@@ -18,8 +18,8 @@ NORMS = {
 
 
 def neighbours(k, cos, sin):
-    even, odd = k[:, 0::2], k[:, 1::2]
-    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(1)
+    even, odd = k[..., 0::2], k[..., 1::2]
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2)
 
 
 def halves(k, cos, sin):

@@ -1,5 +1,6 @@
 """The values of a loop nest become Triton source: a straight run of loads, arithmetic and stores."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,25 @@ from typing import Any
 
 import torch
 
-from fuse_kernels.ir.nodes import CONVERSIONS, CORE, FP8, MOMENTS, REDUCTIONS, Index, Value, Var, lanes_of, number, walk
+from fuse_kernels.ir.nodes import (
+    BUTTERFLY,
+    CONVERSIONS,
+    CORE,
+    ELEMENT,
+    FP8,
+    JOINS,
+    LANE,
+    MATMUL,
+    MOMENTS,
+    REDUCTIONS,
+    VECTOR,
+    Index,
+    Value,
+    Var,
+    lanes_of,
+    number,
+    walk,
+)
 from fuse_kernels.ir.primitives import COMPARISONS, PRIMITIVES
 from fuse_kernels.op import FLOATS
 
@@ -82,6 +101,11 @@ class Arithmetic:
             return CONVERSIONS[value.op]
         if value.op == "byte":
             return torch.uint8
+        if value.op in (BUTTERFLY, MATMUL):
+            return F32
+        if value.op in (VECTOR, ELEMENT, *JOINS):  # These only move values.
+            dtypes = {self._dtype(arg) for arg in value.args if isinstance(arg, Value)}
+            return dtypes.pop() if len(dtypes) == 1 else F64 if F64 in dtypes else F32
         if value.op == "neg" and self._dtype(value.args[0]) in (*FLOATS, F64):
             return self._dtype(value.args[0])
         wide = functools.partial(any, (self._dtype(arg) == F64 for arg in value.args if isinstance(arg, Value)))
@@ -106,6 +130,8 @@ class Arithmetic:
             return self.let(f"byte({self.held(args[0])}, {self.memory.index(args[1])})")
         if op == "size":
             return self.let(f"tl.zeros((1, 1), tl.float32) + {self.source.varying(args[0].constant)}")
+        if op in (VECTOR, *JOINS, BUTTERFLY, MATMUL, ELEMENT):
+            return self._on_vectors(op, *args, dtype)  # type: ignore[call-arg]
         if op in MOMENTS:
             return self.memory.once("moments", Value("mean", *args), lambda: self._moments(*args))[MOMENTS.index(op)]
         if op in ORDERS:
@@ -125,6 +151,34 @@ class Arithmetic:
         if dtype.itemsize == 2:
             return self.let(f"packed({PACKED.index(op)}, {', '.join(texts)})")
         return self.let(PRIMITIVES[op].triton.format(*texts) + f".to({TYPES[dtype]})" * (op in COMPARISONS))
+
+    def _on_vectors(self, op: str, first: Value, second: Any, dtype: torch.dtype) -> str:
+        if op == VECTOR:
+            return self._vector(first, second, dtype)
+        if op == ELEMENT:
+            chunks = self.memory.once("chunks", first, lambda: self._chunks(first, lanes_of(second)[0].extent))
+            return chunks[int(self.memory.start[LANE]) // self.memory.tiling.lanes]
+        if op == BUTTERFLY:
+            return self.let(f"{op}({self.typed(first, F32)}, {second.constant})")
+        dtype = self._dtype(second) if op == MATMUL else dtype
+        return self.let(f"{op}({self.typed(first, dtype)}, {self.typed(second, dtype)})")
+
+    def _vector(self, body: Value, lane: Var, dtype: torch.dtype) -> str:
+        memory = self.memory
+        self._reduce_first([body])
+        with memory.in_chunks_of(lane.extent) if lane.extent < memory.tiling.lanes else contextlib.nullcontext():
+            shape = (memory.tiling.rows, memory.tiling.lanes)
+            chunks = [f"tl.broadcast_to({self.typed(body, dtype)}, {shape})" for _ in memory.lane_chunks(lane)]
+        while len(chunks) > 1:
+            chunks = [f"cat({low}, {high})" for low, high in zip(chunks[::2], chunks[1::2], strict=True)]
+        return self.let(chunks[0])
+
+    def _chunks(self, vector: Value, width: int) -> list[str]:
+        chunks = [self.held(vector)]
+        while len(chunks) * self.memory.tiling.lanes < width:
+            pairs = [self.let(f"halves({chunk})") for chunk in chunks]
+            chunks = [f"{pair}[{side}]" for pair in pairs for side in (0, 1)]
+        return chunks
 
     def _ordered(self, op: str, body: Value, lane: Var) -> dict[str, str]:
         self._reduce_first([body])

@@ -12,7 +12,7 @@ from fuse_kernels.ir.nodes import LoopNest
 from fuse_kernels.plan import Launch
 from fuse_kernels.sizes import Size, size_key
 
-from . import device_functions
+from . import device_functions, lane_mixing
 from .arithmetic import Arithmetic
 from .aten_exact import functions, welford
 from .jit import define
@@ -22,7 +22,7 @@ from .tiling import Tiling
 
 DEVICE_FUNCTIONS = {
     name: function
-    for module in (device_functions, functions, welford)
+    for module in (device_functions, lane_mixing, functions, welford)
     for name, function in vars(module).items()
     if isinstance(function, triton.KernelInterface)
 }

@@ -9,7 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuse_kernels.ir.nodes import BOUNDED, DIVISIONS, LANE, Index, LoopNest, Part, Store, Value, Var, lanes_of, walk
+from fuse_kernels.ir.nodes import (
+    BOUNDED,
+    COLUMN,
+    DIVISIONS,
+    LANE,
+    TERM,
+    Index,
+    LoopNest,
+    Part,
+    Store,
+    Value,
+    Var,
+    lanes_of,
+    walk,
+)
 from fuse_kernels.sizes import Size, same, size_key, surely
 
 from .source import TYPES, Source
@@ -170,6 +184,8 @@ class Memory:
             return self._bounded(term)[0] if term.op in BOUNDED else f"{self.load(term)}.to(tl.int64)"
         if term.name == LANE:
             return f"{self._lanes()}.to(tl.int64)"
+        if term.name in (TERM, COLUMN):
+            return f"tl.arange(0, {term.extent})[{':, None' if term.name == TERM else 'None, :'}]"
         return self.rows.get(term) or f"({self.start[term.name]} + {self._column()}).to(tl.int64)"
 
     def _division(self, op: str, index: Index, size: Index) -> str:
@@ -289,6 +305,10 @@ class Memory:
         values = [f"tl.broadcast_to({value}, ({rows}, {lanes}))" for value in values]
         value = f"tl.reshape(tl.join({', '.join(values)}), ({rows}, {2 * lanes}))" if len(group) > 1 else values[0]
         pointers, mask = self.pointers_of(first, len(group))
+        if self.row_mask and first.place.free <= set(
+            lanes_of(first.place)
+        ):  # The tile has more rows than the only one.
+            pointers += f" + ({self.row_mask}).to(tl.int32) * 0"
         masks = " & ".join(dict.fromkeys(filter(None, [*mask.split(" & "), self.row_mask])))
         return f"tl.store(tl.broadcast_to({pointers}, ({rows}, {lanes * len(group)})), {value}, {masks or None})"
 

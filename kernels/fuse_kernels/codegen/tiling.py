@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from fuse_kernels.ir.nodes import LoopNest, Var, lanes_of
+from fuse_kernels.ir.nodes import ELEMENT, LoopNest, Var, lanes_of
 from fuse_kernels.sizes import Size, cdiv, hint, power_of_two, size_key
 
 from .aten_exact.orders import ORDERS
@@ -14,6 +14,7 @@ from .aten_exact.orders import ORDERS
 WIDEST_RESIDENT = 32768  # elements of a row that a program keeps in registers
 SMALLEST_TILE = 1024  # elements; a card cannot start smaller programs as fast as memory serves them
 NARROW = 256  # lanes; rows up to this width share a warp
+MATRIX_ROWS = 16  # A warp takes this many rows through the tensor cores at once.
 Chunks: TypeAlias = Literal["held", "looped", "spread"]
 
 
@@ -67,6 +68,7 @@ def tilings(nests: Sequence[LoopNest], multiprocessors: int) -> list[Tiling]:
         nest.invariant for nest in nests
     )
     warps = _warps(max(nests, key=lambda nest: (bool(nest.reductions), _held(nest), _programs_at_most(nest))), few)
+    warps = 4 if any(nest.matrices for nest in nests) else warps
     return [tiling_for(nest, warps, few) for nest in nests]
 
 
@@ -158,10 +160,13 @@ def tiling_for(nest: LoopNest, warps: int, few: bool) -> Tiling:
             max(vectors // rows, power_of_two(width) // 16),
         )
         rows = max(rows, vectors // 4 // lanes)
+    lanes = min([lanes, *(lanes_of(value)[0].extent for value in nest.values if value.op == ELEMENT)])
     early = width < 1536 or chunks == "spread" or (few and width <= 16384)
     if nest.invariant:
         return Tiling(rows, lanes, warps, len(nest.rows) > 1, chunks, early)
     rows = min(rows, power_of_two(math.prod(hint(var.extent) for var in nest.rows)))
+    if nest.matrices:  # Each program reads the whole matrix, so it takes many rows.
+        return Tiling(MATRIX_ROWS * (1 if few else warps), lanes, warps, len(nest.rows) > 1, chunks, early, few)
     fitting = _block([heads], max(rows // 2, 1), rows)
     flat = len(nest.rows) > 1 and (2 * fitting < rows or cdiv(heads, fitting) * fitting > 1.25 * heads)
     return Tiling(rows if flat else fitting, lanes, warps, flat, chunks, early, few)

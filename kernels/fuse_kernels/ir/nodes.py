@@ -15,12 +15,14 @@ from fuse_kernels.codegen.aten_exact.orders import ORDERS
 from fuse_kernels.sizes import Size, hint, plain, size_key
 
 LANE, HEAD = "j", "h"
+TERM, COLUMN = "k", "c"  # They number the rows and the columns of a matrix.
 FP8 = torch.float8_e4m3fn
 CONVERSIONS = {"e4m3": FP8, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 # Of (value, variable, ...): over a lane variable and perhaps the head too. Each has the function that joins two.
 # The MOMENTS run over a lane variable alone, in the order of ATen's LayerNorm where they can; the ORDERS always do.
 MOMENTS = ("mean", "var")
-REDUCTIONS = {"sum": "add", "amax": "max"} | dict.fromkeys([*MOMENTS, *ORDERS], "")
+VECTOR, BUTTERFLY, MATMUL, ELEMENT, JOINS = "vector", "butterfly", "matmul", "element", ("cat", "interleave")
+REDUCTIONS = {"sum": "add", "amax": "max"} | dict.fromkeys([*MOMENTS, *ORDERS, VECTOR], "")
 CORE = "core"  # of (value): what the hand-written kernel of the op makes of it, as a GroupNorm does
 DIVISIONS = ("quotient", "remainder")  # of (index, size), as `//` and `%`
 BOUNDED = ("wrap", "within")  # of (index, size): an index from data. `wrap` is PyTorch's; `within` skips bad ones.
@@ -96,11 +98,12 @@ class Index(_Keyed):
 
 class Value(_Keyed):
     """A `number`, a `size`, a `load` of (tensor, index, ...), a conversion, a reduction, a primitive, the
-    `core`, or a `byte` of (conversion, index), which is one byte of that float's bits."""
+    `core`, a step on `vectors`, or a `byte` of (conversion, index), which is one byte of that float's bits."""
 
     def __init__(self, op: str, *args: Any) -> None:
         self.op, self.args, self.key = op, args, (op, repr(args) if op == "number" else args)
         free: frozenset[Var] = frozenset().union(*(arg.free for arg in args if isinstance(arg, _Keyed)))  # type: ignore[attr-defined]
+        free = args[0].free if op == MATMUL else free
         self.free: frozenset[Var] = free - set(args[1:]) if op in REDUCTIONS else free
 
 
@@ -217,6 +220,11 @@ class LoopNest:
     @property
     def reductions(self) -> list[Value]:
         return [value for value in self.values if value.op in REDUCTIONS]
+
+    @property
+    def matrices(self) -> list[Value]:
+        """Return the loads of those that its vectors are multiplied by."""
+        return [value.args[1] for value in self.values if value.op == MATMUL]
 
     @property
     def cores(self) -> list[Value]:

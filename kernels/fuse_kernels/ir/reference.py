@@ -9,7 +9,27 @@ from torch import Tensor
 
 from fuse_kernels.codegen.aten_exact.orders import MEAN, MEAN_SQUARE, VARIANCE
 
-from .nodes import BOUNDED, CONVERSIONS, CORE, DIVISIONS, LANE, REDUCTIONS, Index, LoopNest, Part, Value, Var, walk
+from .nodes import (
+    BOUNDED,
+    BUTTERFLY,
+    COLUMN,
+    CONVERSIONS,
+    CORE,
+    DIVISIONS,
+    ELEMENT,
+    JOINS,
+    LANE,
+    MATMUL,
+    REDUCTIONS,
+    TERM,
+    VECTOR,
+    Index,
+    LoopNest,
+    Part,
+    Value,
+    Var,
+    walk,
+)
 from .primitives import PRIMITIVES
 
 STATISTICS: dict[str, Callable[..., Tensor]] = {  # any other reduction is a sum
@@ -25,7 +45,7 @@ def run(nest: LoopNest, tensors: Mapping[Any, Tensor], core: Callable[[Tensor], 
     device, rank = tensors[nest.stores[0].tensor].device, len(nest.rows) + 1
 
     def axis(var: Var) -> int:
-        return rank - 1 if var.name == LANE else nest.rows.index(var)
+        return rank - 1 if var.name in (LANE, COLUMN) else rank - 2 if var.name == TERM else nest.rows.index(var)
 
     def constant(item: float, dtype: torch.dtype) -> Tensor:
         return torch.full((1,) * rank, item, dtype=dtype, device=device)
@@ -78,6 +98,11 @@ def run(nest: LoopNest, tensors: Mapping[Any, Tensor], core: Callable[[Tensor], 
             return (torch.floor_divide if part.op == "quotient" else torch.remainder)(
                 of(part.args[0]), part.args[1].constant
             )
+        if part.op == MATMUL:
+            rows = typed(part.args[0], tensors[part.args[1].args[0]].dtype).float()
+            return rows @ of(part.args[1]).flatten(0, -2)
+        if part.op in (VECTOR, *JOINS, BUTTERFLY, ELEMENT):
+            return _on_vectors(part, *map(of, part.args))
         if part.op in REDUCTIONS:
             terms = torch.broadcast_tensors(*map(of, part.args))[0]
             return STATISTICS.get(part.op, torch.sum)(terms, list(map(axis, part.args[1:])), keepdim=True)
@@ -98,6 +123,17 @@ def run(nest: LoopNest, tensors: Mapping[Any, Tensor], core: Callable[[Tensor], 
             value = value if store.value.op == "byte" else value.to(target.dtype)
             _indexable(target)[tuple(index)] = _indexable(value)
     of.cache_clear()
+
+
+def _on_vectors(step: Value, first: Tensor, second: Tensor) -> Tensor:
+    if step.op == VECTOR:
+        return torch.broadcast_tensors(first, second)[0]
+    if step.op in JOINS:
+        return torch.stack(torch.broadcast_tensors(first, second), -2 if step.op == "cat" else -1).flatten(-2)
+    if step.op == BUTTERFLY:
+        low, high = first.unflatten(-1, (-1, 2, step.args[1].constant)).unbind(-2)
+        return torch.stack([low + high, low - high], -2).flatten(-3)
+    return first
 
 
 def pointwise(value: Value, arguments: Mapping[Value, Tensor]) -> Tensor:

@@ -21,11 +21,17 @@ from fuse_kernels.sizes import Size, plain, size_key
 
 from .nodes import (
     BOUNDED,
+    BUTTERFLY,
+    COLUMN,
     CONVERSIONS,
     CORE,
     DIVISIONS,
+    ELEMENT,
+    JOINS,
     LANE,
+    MATMUL,
     REDUCTIONS,
+    TERM,
     Index,
     LoopNest,
     Program,
@@ -43,6 +49,7 @@ from .primitives import BINARY, INFIX, PRIMITIVES
 LINE_BREAK = "|"  # in a graph, since Inductor copies the arguments of nodes into one-line comments
 LOOPS = ("rows", "invariant_rows")  # by `LoopNest.invariant`
 ARITIES = {name: primitive.arity for name, primitive in PRIMITIVES.items()} | dict.fromkeys([*CONVERSIONS, CORE], 1)
+ARITIES |= dict.fromkeys([*JOINS, MATMUL], 2)
 DTYPE_NAMES = {dtype: name for name, dtype in CONVERSIONS.items()}
 
 
@@ -93,7 +100,7 @@ class _Writer:
 
     def _value(self, value: Any, binding: int = 0) -> str:
         if isinstance(value, Var):
-            return LANE + self._size(value.extent) if value.name == LANE else value.name
+            return value.name + self._size(value.extent) if value.name in (LANE, TERM, COLUMN) else value.name
         if isinstance(value, Index):
             return self._index(value)
         if value in self.named:
@@ -198,6 +205,8 @@ class _Reader:
         name = ast.unparse(node)
         if name in self.rows:
             return self.rows[name]
+        if re.fullmatch(rf"[{TERM}{COLUMN}]\d+", name):
+            return Var(name[0], int(name[1:]))
         if re.fullmatch(rf"{LANE}\d+", name) or (name[0] == LANE and name[1:] in self.sizes):
             return Var(LANE, self.sizes[name[1:]] if name[1:] in self.sizes else int(name[1:]))
         raise _refusal(node)
@@ -237,6 +246,8 @@ class _Reader:
             case ast.Call(func=ast.Name(id="byte"), args=[inner, place], keywords=[]):
                 if (converted := self.value(inner)).op in CONVERSIONS:
                     return Value("byte", converted, self.index(place))
+            case ast.Call(func=ast.Name(id=name), args=[vector, index], keywords=[]) if name in (BUTTERFLY, ELEMENT):
+                return Value(name, self.value(vector), self.index(index))
             case ast.BinOp(left=left, op=op, right=right) if type(op) in BINARY:
                 return Value(BINARY[type(op)], self.value(left), self.value(right))
             case ast.Call(func=ast.Name(id=name), args=[body, *over], keywords=[]) if name in REDUCTIONS and over:

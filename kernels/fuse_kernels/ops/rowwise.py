@@ -13,7 +13,7 @@ from fuse_kernels import hardware
 from fuse_kernels.codegen.buffer_reuse import overwritten
 from fuse_kernels.codegen.kernel import launch_for
 from fuse_kernels.codegen.tiling import tilings
-from fuse_kernels.ir import reference
+from fuse_kernels.ir import reference, vectors
 from fuse_kernels.ir.nodes import BOUNDED, CONVERSIONS, DIVISIONS, FP8, LoopNest, Program, Value, walk
 from fuse_kernels.ir.text import LINE_BREAK, parse
 from fuse_kernels.op import Op, declare
@@ -143,6 +143,10 @@ def _fault(nest: LoopNest, tensors: dict[str, Tensor]) -> str | None:
     terms = [term for value in walk(nest.values) if value.op in BOUNDED + DIVISIONS for term in value.args[0].terms]
     if any(isinstance(t, Value) and t.op == "load" and tensors[t.args[0]].is_floating_point() for t in terms):
         return "an index must be an integer"
+    if fault := vectors.fault(nest):
+        return fault
+    if not all(vectors.takes_matrix(min(v.extent for v in m.free), tensors[m.args[0]].dtype) for m in nest.matrices):
+        return f"a matrix must be in fp16, bf16 or fp32, and have at most {vectors.LARGEST_MATRIX} bytes"
     return None
 
 

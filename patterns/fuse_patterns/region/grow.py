@@ -53,8 +53,7 @@ def holds_values(node: Node) -> bool:
 
 
 def can_be_result(node: Node) -> bool:
-    tensor = fake(node)
-    return holds_values(node) and tensor.ndim > 0 and is_dense(tensor, dimension_order(tensor))
+    return holds_values(node) and fake(node).ndim > 0 and _fills_its_memory(node)
 
 
 def origins(node: Node) -> set[Node]:
@@ -125,10 +124,16 @@ def _continues(node: Node, reached: Collection[Node], assignable: Collection[Nod
         while is_move(base) and base.target is not aten.cat.default and base not in assignable:
             base = source(base)
         return base in assignable or base.target in CONSTANTS
+    if node.target is aten.copy.default and not _fills_its_memory(node):  # It is the first step of an assignment.
+        return all(user.target in SCATTERS and _continues(user, reached, assignable) for user in users(node))
     if node.target in MOMENTS:
         return reduced_axes(node) == [fake(source(node)).ndim - 1]
     only_moves = is_move(node) or is_bytes(node) or node.target in COMPLEX
     return only_moves or numel(node) <= max(numel(given) for given in node.all_input_nodes if given in reached)
+
+
+def _fills_its_memory(node: Node) -> bool:
+    return is_dense(fake(node), dimension_order(fake(node)))
 
 
 def _passes_on(node: Node) -> bool:

@@ -5,7 +5,21 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from fuse_kernels.codegen.memory import SPLITS, address
-from fuse_kernels.ir.nodes import HEAD, LANE, REDUCTIONS, Index, LoopNest, Store, Value, Var, lanes_of, substitute, walk
+from fuse_kernels.ir import vectors
+from fuse_kernels.ir.nodes import (
+    HEAD,
+    LANE,
+    REDUCTIONS,
+    VECTOR,
+    Index,
+    LoopNest,
+    Store,
+    Value,
+    Var,
+    lanes_of,
+    substitute,
+    walk,
+)
 from fuse_kernels.sizes import Size, hint, same, size_key
 from fuse_patterns.fx.nodes import fake
 
@@ -95,6 +109,8 @@ def loop_nests_of(found: Iterable[Piece]) -> list[LoopNest]:
     nests = [_sharing_loads(LoopNest(rows, tuple(stores))) for rows, _, stores in groups]
     if any(head != nest.rows[-1] for nest in nests for total in nest.reductions for head in total.args[2:]):
         raise Unsupported("its statistics span other axes than its results do")
+    if fault := next(filter(None, map(vectors.fault, nests)), None):
+        raise Unsupported(fault)
     return nests
 
 
@@ -104,7 +120,8 @@ def _sums(store: Store) -> list[Value]:
 
 def _sharing_loads(nest: LoopNest) -> LoopNest:
     """Each sum runs over the same runs of lanes as the stores do, if those cover it, so that a row is loaded once."""
-    outside = walk((store.value for store in nest.stores), lambda found: found.op not in REDUCTIONS)
+    stored = [*(store.value for store in nest.stores), *(each.args[0] for each in nest.values if each.op == VECTOR)]
+    outside = walk(stored, lambda found: found.op not in REDUCTIONS)
     loads, done = [load for load in outside if load.op == "load"], {}
 
     def rebuilt(part: Value) -> Value:

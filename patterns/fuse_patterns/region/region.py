@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch.fx import Node
 
-from fuse_kernels.ir.nodes import FP8, LoopNest, Store, lanes_of
+from fuse_kernels.ir.nodes import FP8, VECTOR, LoopNest, Store, lanes_of
 from fuse_kernels.sizes import dimension_order
 from fuse_patterns.fx.nodes import (
     aten,
@@ -27,8 +27,10 @@ from .cache_writes import Write
 from .grow import can_be_result, cone, main_part, with_operands, writes_of
 from .index_ranges import Unsupported
 from .loop_nests import against_memory, elements, loop_nests_of, pieces_of
+from .supported_ops import can_follow
 from .to_exact_ir import RegionToExactIR
 from .to_ir import RegionToIR
+from .transforms import Transform, TransformToIR
 from .write_chains import chained
 
 ACTIVATIONS = {
@@ -79,6 +81,10 @@ class Region:
     @property
     def quantises(self) -> bool:
         return any(is_tensor(node) and fake(node).dtype == FP8 for node in self.nodes)
+
+    @property
+    def mixes_lanes(self) -> bool:
+        return any(value.op == VECTOR for nest in self.nests for value in nest.values)
 
     @cached_property
     def orders(self) -> dict[Node, list[int]]:
@@ -131,7 +137,11 @@ class Region:
 
 
 def traced(
-    ends: Sequence[Node], cores: Sequence[Node], stop: Collection[Node] = (), writes: Sequence[Write] = ()
+    ends: Sequence[Node],
+    cores: Sequence[Node],
+    stop: Collection[Node] = (),
+    writes: Sequence[Write] = (),
+    transform: Transform | None = None,
 ) -> Region:
     """Return the site that computes `ends` and stores them wherever the graph does.
 
@@ -145,7 +155,7 @@ def traced(
     device = fake(ends[0] if ends else writes[0].node).device
     writes = chained(list(ways), RegionToIR({node for way in ways.values() for node in way}, device))
     writes = [write for write in writes if not comes_from(write.base, [*ends, *cores])]
-    while (region := _with_writes(ends, cores, stop, writes, ways, device)).hazards:
+    while (region := _with_writes(ends, cores, stop, writes, ways, device, transform)).hazards:
         writes = [write for write in writes if write.base not in region.hazards]
     if not region.inputs or not region.is_one_step():
         raise Unsupported("one of its results is needed before one of its operands is known")
@@ -159,12 +169,16 @@ def _with_writes(
     writes: Sequence[Write],
     ways: Mapping[Write, set[Node]],
     device: torch.device,
+    transform: Transform | None,
 ) -> Region:
     """`ways` has the nodes from the ends to each write."""
     replaced = {node for write in writes for node in write.nodes}
     on_the_way = [node for write, way in ways.items() if write.node in replaced for node in way]
-    main = main_part(cone([*ends, *on_the_way], replaced, stop), [*ends, *cores])
-    to_ir = RegionToIR(with_operands(main, [write.written for write in writes]), device)
+    mixing = transform.nodes if transform else frozenset()
+    owned = cone([*ends, *on_the_way], replaced, stop, lambda node: node in mixing or can_follow(node))
+    main = main_part(owned, [*ends, *cores])
+    inside = with_operands(main, [write.written for write in writes])
+    to_ir = TransformToIR(inside, device, transform) if transform else RegionToIR(inside, device)
     kept = [end for end in ends if not users(end) or any(u not in main and u not in replaced for u in users(end))]
     if not all(map(can_be_result, kept)):
         raise Unsupported("its result has strides that the op cannot give it")
