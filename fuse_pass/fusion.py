@@ -39,6 +39,7 @@ class Site(abc.ABC):
     exact = False  # The rewrite has eager's bits.
     differentiable = False  # The rewrite pays in a graph with gradients too, since it edits the backward pass.
     is_final = False  # No later fusion looks at the nodes that it emits, which would be phantom sites in the report.
+    is_listed = True  # The report has an entry for it. One that only clears the way for another site has none.
     can_merge = False  # The site waits for its fusion's next one, with which it may share a launch.
 
     @property

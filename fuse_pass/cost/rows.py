@@ -8,9 +8,9 @@ from torch.fx import Node
 from fuse_kernels.codegen.tiling import WIDEST_RESIDENT, resident, row_width, stored_lanes
 from fuse_kernels.ir.nodes import LoopNest, lanes_of, walk
 from fuse_kernels.ops.rowwise import Rows
-from fuse_kernels.sizes import hint
+from fuse_kernels.sizes import hint, same
 from fuse_pass.passes.channels_last import Layout
-from fuse_patterns.fx.nodes import dependents, fake, is_fusible, is_view, numel
+from fuse_patterns.fx.nodes import dependents, fake, is_fusible, is_tensor, is_view, numel, users
 from fuse_patterns.matchers.rope import rotation_at
 from fuse_patterns.matchers.written_norms import row_norm
 from fuse_patterns.region.loop_nests import elements, stride
@@ -34,7 +34,7 @@ def estimate(region: Region, op: Rows, layout: Layout) -> Estimate:
         drawback = "its rows are so narrow that Inductor's kernel is as fast"
     if not region.along_memory or any(map(_interleaves_rows, region.nests)):
         drawback = "its rows do not lie along memory"
-    if any(fake(end).ndim > 3 and layout.feeds_convolution(end) and fake(end).stride(1) != 1 for end in region.ends):
+    if any(fake(end).ndim > 3 and _needs_a_transpose(end, layout) for end in region.ends):
         drawback = "its result would have to be transposed for a channels-last convolution"
     transposed = [node for node in region.inputs if node in region.orders]
     # The library would read a matrix from memory too, so nothing is split off in front of one.
@@ -66,6 +66,17 @@ def should_share_a_launch(first: Region, second: Region) -> bool:
     needed_together = not (first.ends and second.ends) or destinations(first.ends) & destinations(second.ends)
     small = 2 * math.prod(_largest_result(both)) <= LAUNCH_BOUND
     return all(is_view(node) or is_fusible(node) for node in moved) and bool(needed_together or small)
+
+
+def _needs_a_transpose(node: Node, layout: Layout) -> bool:
+    """Return whether it reaches a channels-last convolution with other strides. Views may move the channels first."""
+    if fake(node).ndim > 3 and same(fake(node).stride(1), 1):
+        return False
+    views = [user for user in users(node) if is_view(user) and is_tensor(user)]
+    others = [user for user in users(node) if user not in views]
+    passing = [user for user in others if is_fusible(user) or is_view(user)]
+    reaches = not layout.all.isdisjoint(others) or any(map(layout.feeds_convolution, passing))
+    return reaches or any(_needs_a_transpose(view, layout) for view in views)
 
 
 def _largest_result(region: Region) -> tuple[int, int]:

@@ -14,15 +14,30 @@ from torch.fx import Node
 from fuse_kernels.ir.nodes import FP8, lanes_of
 from fuse_kernels.sizes import hint, same, same_shape
 from fuse_pass.fusion import Context, Fusion, NearMiss, Site
+from fuse_pass.rewrite.direct_reads import DirectReads
 from fuse_pass.rewrite.rows import row_site
-from fuse_patterns.fx.nodes import aten, fake, is_generated, is_view, numel, readers, users
+from fuse_patterns.fx.nodes import (
+    ancestors,
+    aten,
+    comes_from,
+    fake,
+    is_generated,
+    is_view,
+    memory_of,
+    numel,
+    readers,
+    users,
+)
 from fuse_patterns.fx.pointwise import X
+from fuse_patterns.matchers.gates import computed, is_residual_sum
 from fuse_patterns.matchers.norms import LAST_AXES_NORMS, Norm
+from fuse_patterns.matchers.opaque import chain_around, name_of
 from fuse_patterns.matchers.rope import Rotation, rotation_at
 from fuse_patterns.matchers.written_norms import row_norm
+from fuse_patterns.region.assignments import parts_read
 from fuse_patterns.region.cache_writes import write_at
 from fuse_patterns.region.grow import branches_after, cone, ends_after, is_free, origins
-from fuse_patterns.region.index_maps import is_move
+from fuse_patterns.region.index_maps import SCATTERS, is_move
 from fuse_patterns.region.index_ranges import Unsupported
 from fuse_patterns.region.region import Region, best_of, traced
 from fuse_patterns.region.supported_ops import can_follow
@@ -44,7 +59,7 @@ def match_rotation(node: Node, context: Context) -> Site | None:
     """
     rotation, claimed = rotation_at(node), context.claimed
     if rotation is None:
-        return None
+        return None if context.training or context.exact else _normalised_in_place(node)
     assignable = origins(rotation.input) | rotation.way
     enough = min(2 * numel(node), numel(rotation.input))  # or else it is only a weighted sum of two slices
     whole = fake(node).is_complex() or numel(node) >= enough
@@ -57,6 +72,17 @@ def match_rotation(node: Node, context: Context) -> Site | None:
             ends, claimed = ends[: place + 1], claimed | transform.nodes  # Lane by lane, it would be a poor kernel.
             break
     return row_site(_widest(node, ends, cores, rotation, claimed), context) if ends else None
+
+
+def _normalised_in_place(node: Node) -> Site | None:
+    """Match the assignment of a norm's result to the part of a packed projection that it was taken of."""
+    write = write_at(node) if node.target in SCATTERS else None
+    if write is None or memory_of(write.base).op != "call_function" or memory_of(write.result).target not in SCATTERS:
+        return None
+    base = memory_of(write.base)
+    norms = filter(None, map(row_norm, ancestors([write.written], lambda given: given > base)))
+    in_place = any(base in origins(norm.input) for norm in norms)
+    return DirectReads(parts) if in_place and (parts := parts_read(memory_of(write.result))) else None
 
 
 def _transformed(end: Node, transform: Transform, cores: list[Node], claimed: Collection[Node]) -> Region | None:
@@ -84,7 +110,7 @@ def match_unrotated(node: Node, context: Context) -> Site | None:
     """
     norm, claimed = row_norm(node), context.claimed
     ends = ends_after(norm.result, (), claimed) if norm else []
-    if norm is None or not ends or not _reaches_attention(ends[-1]):
+    if norm is None or not ends or not _reaches_attention(ends[-1], norm):
         return None
     return row_site(_widest(node, ends, [norm.result, norm.input], None, claimed), context)
 
@@ -94,6 +120,9 @@ def near_miss(node: Node) -> NearMiss | None:
         name = str(obstacle.meta.get("original_aten", obstacle.target)).split(".")[1]
         reason = f"{name} stands between them, and the kernel cannot compute it"
         return NearMiss(QK_NORM_ROPE, obstacle, "norm, then rotation", reason)
+    if steps := chain_around(node):
+        reason = f"{name_of(node)} is an opaque op of another library; written in PyTorch, it could join the kernel"
+        return NearMiss(QK_NORM_ROPE, node, ", then ".join(filter(None, [steps[0], "opaque op", steps[1]])), reason)
     return None
 
 
@@ -113,12 +142,25 @@ def _before_a_rotation(start: Node) -> Node | None:
     return None
 
 
-def _reaches_attention(end: Node) -> bool:
-    """Return whether an attention op, a batched product with a head axis, or a cache reads it."""
-    names = [str(reader.target) for reader in readers(end)]
-    with_heads = fake(end).ndim == 4 and any(reader.target is aten.bmm.default for reader in readers(end))
-    cached = fake(end).ndim == 4 and any(map(write_at, readers(end)))
-    return with_heads or cached or any("attention" in name for name in names)
+def _reaches_attention(end: Node, norm: Norm) -> bool:
+    """Return whether an attention op reads it or, if it has a head axis, a batched product or a cache.
+
+    The norm of a residual stream has no heads, whatever its rank.
+    """
+    following = set(readers(end))
+    if any("attention" in str(reader.target) for reader in following):
+        return True
+    if fake(end).ndim != 4 or is_residual_sum(computed(norm.input)):
+        return False
+    products = [reader for reader in following if reader.target is aten.bmm.default]
+    writes = filter(None, map(write_at, following))
+    is_cached = any(end in origins(write.written) and not comes_from(write.base, [end]) for write in writes)
+    return is_cached or any(not any(map(_is_one_matrix, product.all_input_nodes)) for product in products)
+
+
+def _is_one_matrix(factor: Node) -> bool:
+    """Return whether it is a weight that is repeated for each matrix of a batch."""
+    return same(fake(factor).stride(0), 0) and fake(memory_of(factor)).ndim == 2
 
 
 def _widest(

@@ -1,22 +1,39 @@
 """The families gated_residual, rms_norm and swiglu. Their cores often touch, and then one op takes them all."""
 
 import itertools
-from collections.abc import Callable, Collection, Mapping
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
 from torch.fx import Node
 
+from fuse_kernels.sizes import same_shape
 from fuse_pass.fusion import Context, Declined, Fusion, NearMiss, Site
 from fuse_pass.rewrite.rows import row_site
-from fuse_patterns.fx.nodes import aten, dependents, is_cast, is_generated, is_noop, numel, readers, source, users
-from fuse_patterns.fx.pointwise import X, arithmetic, function_of
+from fuse_patterns.fx.nodes import (
+    aten,
+    comes_from,
+    dependents,
+    fake,
+    is_cast,
+    is_generated,
+    is_noop,
+    is_tensor,
+    memory_of,
+    numel,
+    readers,
+    source,
+    users,
+)
+from fuse_patterns.fx.pointwise import X, arithmetic, function_of, unrounded
 from fuse_patterns.matchers.gates import computed, is_gated_sum, is_residual_sum, swiglu_result
-from fuse_patterns.matchers.norms import LAST_AXES_NORMS, Norm
+from fuse_patterns.matchers.norms import LAST_AXES_NORMS
 from fuse_patterns.matchers.rope import rotation_at
 from fuse_patterns.matchers.written_norms import row_norm
-from fuse_patterns.region.grow import branches_after, cone, data_inputs, is_free, main_part, prepared
-from fuse_patterns.region.index_maps import is_move
+from fuse_patterns.region.assignments import is_mostly_assigned
+from fuse_patterns.region.grow import branches_after, cone, data_inputs, is_free, main_part, prepared, writes_of
+from fuse_patterns.region.index_maps import SCATTERS, is_move, is_window
 from fuse_patterns.region.index_ranges import Unsupported
 from fuse_patterns.region.region import Region, best_of, traced
 from fuse_patterns.region.supported_ops import can_follow, why_not_followed
@@ -32,15 +49,15 @@ class Core:
     first: Node  # its input or, if it is pointwise, its first node
     result: Node
     nodes: frozenset[Node]
-    scales: frozenset[Node] = frozenset()  # the products that modulate a LayerNorm
+    scales: frozenset[Node] = frozenset()  # the products that modulate a norm, or give it a weight
 
 
 def core_at(node: Node) -> Core | None:
     """A LayerNorm counts only with a residual sum before it or a modulation after it."""
     if norm := row_norm(node):
         if norm.centre == X:
-            return Core(RMS_NORM, "RMSNorm", norm.input, norm.result, frozenset(norm.nodes))
-        if (scales := _scales(norm)) or is_residual_sum(computed(norm.input)):
+            return Core(RMS_NORM, "RMSNorm", norm.input, norm.result, frozenset(norm.nodes), _scales(norm.result))
+        if (scales := _scales(norm.result)) or is_residual_sum(computed(norm.input)):
             return Core(GATED_RESIDUAL, LAYER_NORM, norm.input, norm.result, frozenset(norm.nodes), scales)
     elif is_gated_sum(node):
         return Core(GATED_RESIDUAL, GATED_ADD, node, node, frozenset({node}))
@@ -50,14 +67,22 @@ def core_at(node: Node) -> Core | None:
     return None
 
 
-def _scales(norm: Norm) -> frozenset[Node]:
-    node = norm.result
-    while len(users(node)) == 1 and (is_cast(users(node)[0]) or is_noop(users(node)[0])):
-        node = users(node)[0]
-    scales = [
-        user for user in users(node) if function_of(arithmetic(user)) == "mul" or user.target is aten.addcmul.default
-    ]
-    return frozenset(user for user in scales if len(data_inputs(user)) > 1)
+def _scales(node: Node) -> frozenset[Node]:
+    """Return its products with other tensors, also behind reshapes and on ranges of its rows."""
+    found: set[Node] = set()
+    for user in users(node):
+        if is_cast(user) or is_noop(user) or (is_window(user) and _keeps_rows(user)):
+            found |= _scales(user)
+        elif function_of(arithmetic(user)) == "mul" or user.target is aten.addcmul.default:
+            found.update([user] * (len(data_inputs(user)) > 1))
+    return frozenset(found)
+
+
+def _keeps_rows(view: Node) -> bool:
+    if not is_tensor(view):
+        return True
+    given = source(view) if is_tensor(source(view)) else source(source(view))
+    return numel(view) == numel(given) or same_shape(fake(view).shape[-1:], fake(given).shape[-1:])
 
 
 def match_disabled(node: Node, context: Context) -> Site | None:
@@ -77,13 +102,13 @@ def match(node: Node, context: Context) -> Site | None:
     silu(min(g, limit)) * clamp(u, -limit, limit)
     """
     core, claimed = core_at(node), context.claimed
-    if core is None:
+    if core is None or core.result in claimed:  # With gradients, a site takes a norm's result and not its statistics.
         return None
     if not all(can_follow(part) and part not in claimed for part in core.nodes):
         return Declined(why_not_followed(core.nodes), core.nodes, anchors=((core.family, node),))
 
     def around(start: frozenset[Node], passes: Callable[[Node], bool], stop: Collection[Node] = claimed) -> Region:
-        return up_to(branches_after(start, stop, passes), stop)
+        return up_to(branches_after(start, stop, passes, _updated_in_place(core)), stop)
 
     def up_to(ends: list[Node], stop: Collection[Node]) -> Region:
         region = traced(ends, [core.first, core.result], stop)
@@ -99,8 +124,16 @@ def match(node: Node, context: Context) -> Site | None:
     starts = dict.fromkeys([core.nodes | _shared_producers(core, claimed), core.nodes])
     attempts = [partial(around, start, passes) for start in starts for passes in (can_follow, _is_no_copy)]
     region = best_of([*attempts, alone, partial(up_to, [core.result], claimed)], core.nodes)
-    cores = {part: found for part in sorted(region.nodes) if (found := core if part is node else core_at(part))}
+    parts = region.nodes.union(source(part) for part in region.nodes if part.target is operator.getitem)
+    cores = {part: found for part in sorted(parts) if (found := core if part is node else core_at(part))}
     return row_site(_described(region, cores), context)
+
+
+def _updated_in_place(core: Core) -> set[Node]:
+    """Return the stream of a gated add on a range of it, if that and the later ranges are most of the stream."""
+    scatters = [write.node for write, _ in writes_of(core.result) if write.node.target in SCATTERS]
+    operands = {memory_of(given) for given in data_inputs(core.result)} if core.feature == GATED_ADD else set()
+    return {memory_of(source(scatter)) for scatter in scatters if is_mostly_assigned(scatter)} & operands
 
 
 def near_miss(node: Node) -> NearMiss | None:
@@ -142,18 +175,49 @@ def _shared_producers(core: Core, claimed: Collection[Node]) -> set[Node]:
 
 
 def _described(region: Region, cores: Mapping[Node, Core]) -> Region:
-    """A LayerNorm behind a gated add is part of that entry."""
+    """A LayerNorm behind a gated add is part of that entry, and so are the gated adds on a stream's later ranges."""
+    modulations = {node for node in cores if cores[node].feature == GATED_ADD and _modulates(node, cores.values())}
+    cores = {node: core for node, core in cores.items() if node not in modulations}
     gated = any(core.feature == GATED_ADD for core in cores.values())
     anchors = [(core.family, node) for node, core in cores.items() if not (gated and core.feature == LAYER_NORM)]
+    anchors = [anchors[0], *(anchor for anchor in anchors[1:] if not _is_later_range(anchor[1], region))]
     inner = {node for core in cores.values() for node in core.nodes}
     sums = [node for node in region.nodes - inner if node < max(inner) and is_residual_sum(node)]
     features = ["add"] * bool(sums) + [core.feature for core in cores.values()]
     rotations = list(filter(None, map(rotation_at, region.nodes)))
     unturned = region.nodes.difference(*(rotation.way for rotation in rotations))
-    features += ["modulation"] * any(core.scales & unturned for core in cores.values()) + ["rotation"] * bool(rotations)
+    scaled = any(core.scales & unturned for core in cores.values() if core.feature == LAYER_NORM)
+    features += ["modulation"] * bool(scaled or modulations) + ["rotation"] * bool(rotations)
     features += region.activations * all(core.family != SWIGLU for core in cores.values())
     features += ["fp8"] * region.quantises + ["cache write"] * bool(region.writes)
     return replace(region, anchors=tuple(anchors), features=tuple(dict.fromkeys(features)))
+
+
+def _modulates(total: Node, cores: Iterable[Core]) -> bool:
+    """Return whether the gated add is `shift + norm * scale`, with a shift for each token.
+
+    A gate on a normalised branch has the same form, but it is smaller than the stream and is no `1 + scale`.
+    """
+    products = {total, *map(computed, data_inputs(total))}
+    for core in cores:
+        for product in products & core.scales:
+            factors = product.args[1:] if product is total else product.args
+            scales = [computed(factor) for factor in factors if not comes_from(factor, [core.result])]  # type: ignore[arg-type]
+            if any(
+                _is_one_plus(scale) or (core.feature == LAYER_NORM and numel(scale) >= numel(total)) for scale in scales
+            ):
+                return True
+    return False
+
+
+def _is_one_plus(node: Node) -> bool:
+    return function_of(step := arithmetic(node)) == "add" and 1.0 in unrounded(step).args
+
+
+def _is_later_range(node: Node, region: Region) -> bool:
+    """Return whether it updates in place a tensor of which the site has updated another range."""
+    states = {memory_of(given) for given in data_inputs(node)} & region.nodes
+    return any(write.node.target in SCATTERS and memory_of(write.base) in states for write, _ in writes_of(node))
 
 
 WHOLE = (*LAST_AXES_NORMS, aten.silu.default, aten.addcmul.default)

@@ -26,6 +26,8 @@ class SiteLog:
 
         Several fusions may find the same nodes. The one that fuses them has the entry, or else the first one.
         """
+        if not site.is_listed:
+            return
         before = listing.text(site.nodes) if self.detailed else ""
         saved = listing.bytes_kept_inside(site.nodes) if self.detailed and decision.fuse else 0
         reason = decision.reason if decision.fuse else self.prefix + decision.reason

@@ -262,6 +262,8 @@ SWIGLUS = {
     "halves": lambda x, y: with_slope(*clamped(*x.chunk(2, -1), 0.5)),
     "silu": lambda x, y: F.silu((pair := clamped(*x.chunk(2, -1)))[0]) * pair[1],
     "two_projections": lambda x, y: (pair := clamped(x, y))[1] * F.silu(pair[0]),
+    "limit_on_the_activation": lambda x, y: F.silu(x).clamp(max=1.0) * y.clamp(-1.0, 1.0),
+    "limits_on_a_written_activation": lambda x, y: y.clamp(-1.0, 1.0) * (x * x.sigmoid()).clamp(-0.1, 1.0),
     "up_first": lambda x, y: (pair := clamped(x, y))[1] * pair[0] * torch.sigmoid(pair[0]),
 }
 
@@ -325,7 +327,7 @@ NEAR_MISSES = {
     "gelu": lambda r, x, p: F.gelu(x, approximate="tanh"),
     "layer_norm_alone": lambda r, x, p: F.layer_norm(x, (WIDTH,), p[0, 0, :WIDTH], p[1, 0, :WIDTH]),
     "statistic_alone": lambda r, x, p: torch.rsqrt(x.float().square().mean(-1, keepdim=True) + 1e-6),
-    "clamp_after_the_activation": lambda r, x, p: F.silu(r).clamp(max=1.0) * x.clamp(-1.0, 1.0),
+    "only_the_activation_clamped": lambda r, x, p: F.silu(r).clamp(-1.0, 1.0) * x,
     "quick_gelu": lambda r, x, p: x * torch.sigmoid(1.702 * x),
     "plain_swiglu": lambda r, x, p: F.silu(r) * x,
 }

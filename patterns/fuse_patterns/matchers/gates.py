@@ -80,17 +80,23 @@ def _multiplies(node: Node) -> bool:
 
 
 def swiglu_result(node: Node) -> Node | None:
-    """Match `silu(node) * clamp(u)`, where `node` is `min(g, limit)`, and return that product."""
+    """Match `silu(node) * clamp(u)`, where `node` is `min(g, limit)`, and return that product.
+
+    The limit may be on the activation's result instead: `node * clamp(u)`, where `node` is `min(silu(g), limit)`.
+    """
     if not (_is_bound(node, "min") and can_follow(node)):
         return None
 
     def scales(step: Node) -> bool:
         return is_cast(step) or is_noop(step) or is_move(step) or function_of(arithmetic(step)) in ("mul", "neg")
 
-    activations = [n for n in _onwards(node, scales) if function_of(arithmetic(n)) in ("silu", "sigmoid", "exp")]
+    near = [*_onwards(node, scales), *sorted(_pointwise_inputs(node))]
+    activations = [step for step in near if function_of(arithmetic(step)) in ("silu", "sigmoid", "exp")]
     for end in ends_after(node, origins(source(node))) if activations else ():
         owned = cone([end])
-        clamps = [n for n in owned if _is_bound(n, "max") and numel(n) == numel(end) and node not in users(n)]
+        clamps = [
+            n for n in owned if _is_bound(n, "max") and numel(n) == numel(end) and n not in _pointwise_inputs(node)
+        ]
         if activations[0] in owned and clamps and _multiplies(end):
             return end
     return None

@@ -82,10 +82,13 @@ def ends_after(core: Node, assignable: Collection[Node] = (), stop: Collection[N
     return ends
 
 
-def branches_after(start: Collection[Node], stop: Collection[Node], passes: Callable[[Node], bool]) -> list[Node]:
+def branches_after(
+    start: Collection[Node], stop: Collection[Node], passes: Callable[[Node], bool], assignable: Collection[Node] = ()
+) -> list[Node]:
     """Return the results that others need, out of `start` and all that one kernel can compute from it.
 
-    Work that only feeds other pointwise work is left to that. `passes` says which nodes may join.
+    Work that only feeds other pointwise work is left to that. `passes` says which nodes may join. An assignment joins
+    if it goes into the group's own values, or into one of `assignable`.
     """
     group = set(start)
     waiting: set[Node] = set()  # these need something from outside the group first
@@ -95,7 +98,7 @@ def branches_after(start: Collection[Node], stop: Collection[Node], passes: Call
         if node.is_impure():  # it cannot wait for the op
             break
         joins = node not in stop and waiting.isdisjoint(node.all_input_nodes) and passes(node)
-        (group if joins and _continues(node, group, ()) else waiting).add(node)
+        (group if joins and _continues(node, group, {*group, *assignable}) else waiting).add(node)
         pending = sorted({*pending, *users(node)} - group)
     joined = frozenset(group)
 
@@ -205,7 +208,7 @@ def prepared(node: Node, depth: int = LONGEST_OPERAND) -> set[Node] | None:
     earlier = prepared(inputs[0], depth - 1) if depth and len(inputs) == 1 else None
     if earlier is not None:
         return earlier | {node} if earlier or not viewed else earlier
-    if len(inputs) == 1:
+    if len(inputs) == 1 and (free or viewed):
         return {node} if free else None
     return set() if _has_many_readers(node) else None
 

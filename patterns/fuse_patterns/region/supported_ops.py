@@ -39,6 +39,12 @@ CONJUGATES = {aten._conj.default, aten.conj_physical.default, aten._conj_physica
 COMPLEX = {aten.view_as_complex.default, aten.view_as_real.default, aten.complex.default, *CONJUGATES}
 MAXIMA = {aten.amax.default, aten.max.dim}
 COMPARED = {getattr(aten, name).Scalar: name for name in COMPARISONS}
+SPECIAL_VALUES: dict[Any, str] = {
+    aten.isnan.default: "nan",
+    aten.isinf.default: "inf",
+    aten.isposinf.default: "+inf",
+    aten.isneginf.default: "-inf",
+}
 LENGTH = aten.linalg_vector_norm.default  # whole only in exact mode
 MOMENTS = SUMS | VARIANCES | MAXIMA | {LENGTH}
 
@@ -59,6 +65,8 @@ def can_follow(node: Node) -> bool:
         return False
     if is_bytes(node):
         return True
+    if special_values(node):
+        return fake(source(node)).dtype in (torch.float16, torch.bfloat16, torch.float32)
     if node.target in COMPARED:  # a scale with a number
         return fake(source(node)).dtype == torch.float32 and is_number(node.args[1]) and math.isfinite(node.args[1])  # type: ignore[arg-type]
     if is_tensor(node) and real(fake(node).dtype) not in CONVERSION_TO:
@@ -89,6 +97,13 @@ def can_follow(node: Node) -> bool:
         return multiplies or (is_cast(node) and fake(node).is_complex())
     known = node.target is aten.where.self or arithmetic(node) is not None
     return known and all(t.dtype in CONVERSION_TO or not t.is_floating_point() for t in tensors)
+
+
+def special_values(node: Node) -> str | None:
+    """Return what it looks for, if it is a test for NaN or for an infinity, as in `nan_to_num`."""
+    if node.target is aten.eq.Scalar and is_number(node.args[1]):
+        return {math.inf: "+inf", -math.inf: "-inf"}.get(node.args[1])  # type: ignore[arg-type]
+    return SPECIAL_VALUES.get(node.target)
 
 
 def real(dtype: torch.dtype) -> torch.dtype:

@@ -35,6 +35,7 @@ from .supported_ops import (
     index_tensors,
     real,
     reduced_axes,
+    special_values,
 )
 
 HEAD_WIDTHS = (32, 64, 128)
@@ -54,6 +55,14 @@ def byte_of(given: Value, dtype: torch.dtype, place: Index) -> Value:
 
 def _accumulated(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if real(dtype) == torch.float64 else torch.float32
+
+
+def _is_special(kind: str, x: Value) -> Value:
+    """A program has only finite numbers, so an infinity is what lies beyond the largest of them."""
+    if kind == "nan":
+        return Value("ne", x, x)
+    magnitude = x if kind == "+inf" else Value("neg" if kind == "-inf" else "abs", x)
+    return Value("gt", magnitude, number(torch.finfo(torch.float32).max))
 
 
 def _total(op: str, terms: list[Value]) -> Value:
@@ -97,6 +106,8 @@ class RegionToIR:
             return self.at(source(node), along(node, index, self.position), part)
         if node.target in GATHERS:
             return self.at(source(node), gathered(source(node), index_tensors(node), index, self.position), part)
+        if kind := special_values(node):
+            return _is_special(kind, self.at(source(node), index))
         if node.target in COMPARED:
             return Value(COMPARED[node.target], self.at(source(node), index), number(node.args[1]))  # type: ignore[arg-type]
         if node.target in CONSTANTS:
