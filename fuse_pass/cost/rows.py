@@ -19,6 +19,8 @@ from fuse_patterns.region.region import Region
 from .barriers import Kernel, destinations
 from .model import BARRIER, LAUNCH, LAUNCH_BOUND, Cost, Estimate, Slowness, element_bytes, too_slow
 
+INDUCTORS_WIDEST = 1024  # Inductor keeps a row of up to this many elements in registers.
+
 
 def estimate(region: Region, op: Rows, layout: Layout) -> Estimate:
     count, itemsize = _largest_result(region)
@@ -39,10 +41,11 @@ def estimate(region: Region, op: Rows, layout: Layout) -> Estimate:
     transposed = [node for node in region.inputs if node in region.orders]
     # The library would read a matrix from memory too, so nothing is split off in front of one.
     matrices = {load.args[0] for nest in region.nests for load in nest.matrices}
+    # Nor is anything behind a result whose readers wait for its maximum.
     kernel = Kernel(
         region.nodes,
         [node for node in region.inputs if node not in matrices],
-        region.ends,
+        [end for end in region.ends if all(end is not maximum.end for maximum in region.maxima)],
         region.results,
         count,
         itemsize,
@@ -88,11 +91,12 @@ def _largest_result(region: Region) -> tuple[int, int]:
 
 def _saving(region: Region, rotations: Sequence[Node]) -> tuple[int, int]:
     """Return the passes and launches that Inductor takes beyond ours, rounded down from the benchmark."""
-    if not rotations:
-        return 0, 0
+    if not rotations:  # For a scale, Inductor reads a wide row twice. For a whole tensor's, it takes one more launch.
+        is_wide = any(row_width(nest) > INDUCTORS_WIDEST for nest in region.nests)
+        return int(is_wide and any(each.has_a_scale_for_each_row for each in region.quantisers)), len(region.maxima)
     if region.mixes_lanes:  # A product's operand and its result go through memory, and so do those of butterflies.
         return 4, 2
-    if region.quantises:
+    if region.quantisers:
         return 2, 2
     if any(fake(node).is_complex() for node in rotations):
         return 6, 2

@@ -11,7 +11,7 @@ from functools import partial
 
 from torch.fx import Node
 
-from fuse_kernels.ir.nodes import FP8, lanes_of
+from fuse_kernels.ir.nodes import lanes_of
 from fuse_kernels.sizes import hint, same, same_shape
 from fuse_pass.fusion import Context, Fusion, NearMiss, Site
 from fuse_pass.rewrite.direct_reads import DirectReads
@@ -39,6 +39,7 @@ from fuse_patterns.region.cache_writes import write_at
 from fuse_patterns.region.grow import branches_after, cone, ends_after, is_free, origins
 from fuse_patterns.region.index_maps import SCATTERS, is_move
 from fuse_patterns.region.index_ranges import Unsupported
+from fuse_patterns.region.quantisers import NAMES
 from fuse_patterns.region.region import Region, best_of, traced
 from fuse_patterns.region.supported_ops import can_follow
 from fuse_patterns.region.transforms import Transform, transform_after
@@ -100,7 +101,7 @@ def _transformed(end: Node, transform: Transform, cores: list[Node], claimed: Co
         region.mixes_lanes and region.along_memory and {cores[0], *transform.nodes} <= region.nodes
     ):
         return None
-    return region if region.quantises or region.writes or not transform.matrix else None
+    return region if region.quantisers or region.writes or not transform.matrix else None
 
 
 def match_unrotated(node: Node, context: Context) -> Site | None:
@@ -178,11 +179,9 @@ def _widest(
 
 
 def _quantised(end: Node, claimed: Collection[Node]) -> Iterator[list[Node]]:
-    """Yield the fp8 values that are made of `end`, if any, with their scale and whatever else is needed of the way
-    there.
-    """
+    """Yield the quantised values that are made of `end`, if any, with their scale and what else is needed of them."""
     results = branches_after({end}, claimed, can_follow)
-    if any(fake(result).dtype == FP8 for result in results):
+    if any(fake(result).dtype in NAMES for result in results):
         yield results
 
 
@@ -234,10 +233,10 @@ def _described(region: Region, core: Node, rotation: Rotation | None) -> Region:
         or rotation is not None,
         "transform": region.mixes_lanes,
         "cat": bool(joins) and not region.mixes_lanes,
-        "fp8": region.quantises,
+        **{quantiser.name: True for quantiser in region.quantisers},
         "cache write": bool(region.writes),
     }
-    goes_on = region.quantises or region.writes
+    goes_on = region.quantisers or region.writes
     is_indexer = rotation and any(
         (goes_on or norm.centre != X) and _has_no_heads(norm, rotation, region) for norm in norms.values()
     )

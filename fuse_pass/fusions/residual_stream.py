@@ -12,6 +12,7 @@ from fuse_kernels.sizes import same_shape
 from fuse_pass.fusion import Context, Declined, Fusion, NearMiss, Site
 from fuse_pass.rewrite.rows import row_site
 from fuse_patterns.fx.nodes import (
+    ancestors,
     aten,
     comes_from,
     dependents,
@@ -27,7 +28,7 @@ from fuse_patterns.fx.nodes import (
     users,
 )
 from fuse_patterns.fx.pointwise import X, arithmetic, function_of, unrounded
-from fuse_patterns.matchers.gates import computed, is_gated_sum, is_residual_sum, swiglu_result
+from fuse_patterns.matchers.gates import computed, is_activation, is_gated_sum, is_residual_sum, swiglu_result
 from fuse_patterns.matchers.norms import LAST_AXES_NORMS
 from fuse_patterns.matchers.rope import rotation_at
 from fuse_patterns.matchers.written_norms import row_norm
@@ -35,11 +36,12 @@ from fuse_patterns.region.assignments import is_mostly_assigned
 from fuse_patterns.region.grow import branches_after, cone, data_inputs, is_free, main_part, prepared, writes_of
 from fuse_patterns.region.index_maps import SCATTERS, is_move, is_window
 from fuse_patterns.region.index_ranges import Unsupported
+from fuse_patterns.region.quantisers import quantiser_at
 from fuse_patterns.region.region import Region, best_of, traced
 from fuse_patterns.region.supported_ops import can_follow, why_not_followed
 
 GATED_RESIDUAL, RMS_NORM, SWIGLU = "gated_residual", "rms_norm", "swiglu"
-GATED_ADD, LAYER_NORM = "gated add", "LayerNorm"
+GATED_ADD, LAYER_NORM, ACTIVATION = "gated add", "LayerNorm", "activation"
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,19 @@ def core_at(node: Node) -> Core | None:
         between = dependents([node], result) or ()
         return Core(SWIGLU, "clamped SwiGLU", node, result, frozenset({node, *between, result}))
     return None
+
+
+def _quantised_activation(node: Node, claimed: Collection[Node]) -> Core | None:
+    """Match a quantiser that no site has taken in, for whose scale Inductor would compute an activation twice."""
+    quantiser = quantiser_at(node)
+    if not (quantiser and quantiser.maximum and quantiser.has_a_scale_for_each_row):
+        return None
+    nodes = ancestors([node], {quantiser.maximum, *(dependents([quantiser.maximum], node) or ())}.__contains__)
+    activations = [step for step in cone(nodes, stop=claimed) - nodes if is_activation(step)]
+    whole = [step for step in activations if numel(step) > numel(quantiser.maximum) and step < quantiser.maximum]
+    return (
+        Core(SWIGLU, ACTIVATION, min(whole), node, frozenset(nodes)) if whole and quantiser.maximum in nodes else None
+    )
 
 
 def _scales(node: Node) -> frozenset[Node]:
@@ -100,8 +115,9 @@ def match(node: Node, context: Context) -> Site | None:
     layer_norm(h) * (1 + scale) + shift
     rms_norm(h) * weight
     silu(min(g, limit)) * clamp(u, -limit, limit)
+    fp8(cat([attended, gelu(x)]) / scale)
     """
-    core, claimed = core_at(node), context.claimed
+    core, claimed = core_at(node) or _quantised_activation(node, context.claimed), context.claimed
     if core is None or core.result in claimed:  # With gradients, a site takes a norm's result and not its statistics.
         return None
     if not all(can_follow(part) and part not in claimed for part in core.nodes):
@@ -183,13 +199,15 @@ def _described(region: Region, cores: Mapping[Node, Core]) -> Region:
     anchors = [anchors[0], *(anchor for anchor in anchors[1:] if not _is_later_range(anchor[1], region))]
     inner = {node for core in cores.values() for node in core.nodes}
     sums = [node for node in region.nodes - inner if node < max(inner) and is_residual_sum(node)]
-    features = ["add"] * bool(sums) + [core.feature for core in cores.values()]
+    features = [core.feature for core in cores.values()]
+    features = ["add"] * (bool(sums) and ACTIVATION not in features) + features
     rotations = list(filter(None, map(rotation_at, region.nodes)))
     unturned = region.nodes.difference(*(rotation.way for rotation in rotations))
     scaled = any(core.scales & unturned for core in cores.values() if core.feature == LAYER_NORM)
     features += ["modulation"] * bool(scaled or modulations) + ["rotation"] * bool(rotations)
     features += region.activations * all(core.family != SWIGLU for core in cores.values())
-    features += ["fp8"] * region.quantises + ["cache write"] * bool(region.writes)
+    features += ["cat"] * (ACTIVATION in features and any(node.target is aten.cat.default for node in region.nodes))
+    features += [quantiser.name for quantiser in region.quantisers] + ["cache write"] * bool(region.writes)
     return replace(region, anchors=tuple(anchors), features=tuple(dict.fromkeys(features)))
 
 

@@ -1,6 +1,6 @@
 """A region that has been translated to loop nests becomes a call of the row op."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +16,9 @@ from fuse_pass.cost import rows as costs
 from fuse_pass.cost.model import Cost, Estimate
 from fuse_pass.fusion import Context, Declined, Site
 from fuse_pass.passes.channels_last import Layout
-from fuse_patterns.fx.nodes import aten, fake
+from fuse_patterns.fx.nodes import aten, fake, prims
 from fuse_patterns.fx.plain_arithmetic import is_plain
-from fuse_patterns.region.region import Region, exactly
+from fuse_patterns.region.region import Maximum, Region, exactly, with_maxima
 
 from .builder import GraphBuilder
 from .complex_to_real import ComplexToReal
@@ -30,7 +30,7 @@ WRITES_IN_TRAINING = "it writes in place, in a graph with gradients; use torch.n
 
 def row_site(region: Region, context: Context) -> Site:
     """Return the site of a region that a matcher has grown and named."""
-    region = exactly(region) if context.exact else region
+    region = exactly(region) if context.exact else with_maxima(region, context.claimed)
     if reason := region.unsupported or (context.training and region.writes and WRITES_IN_TRAINING):
         return Declined(reason, region.nodes, " + ".join(region.features), region.anchors)
     return RowOpSite(region, context.layout)
@@ -83,7 +83,9 @@ class RowOpSite(Site):
 
         op = _op(self.kind, region, tensor, lambda size: builder.size(last, size), empty)
         news = builder.call_in_place(last, op) if op.mutates else builder.call_op(last, op)
-        return list(zip(region.results, news, strict=True))
+        given = dict(zip(_outputs(region), news, strict=True))
+        maxima = [pair for each in region.maxima for pair in _reduced(builder, last, each, given[each.rows])]
+        return [*((result, given[result]) for result in region.results), *maxima]
 
     def with_fake_tensors(self) -> Rows:
         def real(node: Node) -> torch.Tensor:
@@ -91,6 +93,20 @@ class RowOpSite(Site):
                 return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
         return _op(self.kind, self.region, real, lambda size: size, fake)
+
+
+def _outputs(region: Region) -> list[Node]:
+    return [*region.new_tensors, *region.results[len(region.ends) :]]
+
+
+def _reduced(builder: GraphBuilder, place: Node, maximum: Maximum, rows: Node) -> Iterator[tuple[Node, Node]]:
+    """Yield each node that takes the maximum, with its replacement from the maxima of the rows."""
+    largest = builder.call(place, aten.amax.default, rows, list(range(fake(rows).ndim)))
+    for node in maximum.nodes:
+        new = builder.call(place, aten.reshape.default, largest, [1] * fake(node).ndim)
+        if fake(node).dtype != fake(new).dtype:
+            new = builder.call(place, prims.convert_element_type.default, new, fake(node).dtype)
+        yield node, new
 
 
 def _order(region: Region, end: Node) -> list[int]:
@@ -104,11 +120,12 @@ def _op(
     size: Callable[[Any], Any],
     empty: Callable[[Node], Any],
 ) -> Rows:
+    new = region.new_tensors
     names: dict[Hashable, str] = {node: f"x{place}" for place, node in enumerate(region.inputs)}
-    names |= {node: f"y{place}" for place, node in enumerate(region.results)}
-    results = {end: Result(fake(end).dtype, fake(end).shape, tuple(_order(region, end))) for end in region.ends}
+    names |= {node: f"y{place}" for place, node in enumerate(_outputs(region))}
+    results = {end: Result(fake(end).dtype, fake(end).shape, tuple(_order(region, end))) for end in new}
     text, sizes = text_of(Program({} if region.writes else results, region.nests), names)
     given = (region.family, list(map(tensor, region.inputs)), text, list(map(size, sizes)))
     if region.writes:
-        return RowsInPlace(*given, [*map(empty, region.ends), *map(tensor, region.bases)])
+        return RowsInPlace(*given, [*map(empty, new), *map(tensor, region.bases)])
     return kind(*given)

@@ -51,6 +51,7 @@ def checked(builder: GraphBuilder, name: str, exact: bool, olds: Sequence[Node],
         copies[node].meta = {}
     graph.output([copies[node] for node in olds])
     quantises = any(is_tensor(node) and fake(node).is_floating_point() and fake(node).itemsize == 1 for node in inner)
+    quantises |= any(fake(node).dtype == torch.int8 for node in olds)
     orders = [dimension_order(fake(node)) for node in tensors]
     _SITES.append(_Site(name, GraphModule({}, graph), orders, quantises, exact))
     place = max(*news, *given).next

@@ -84,6 +84,8 @@ class Arithmetic:
             return f"{self.typed(unclamped, F32)}.to(tl.float8e4nv)"
         if dtype == FP8:
             return f"e4m3({self.typed(value, F32)})"
+        if dtype == torch.int8:
+            return f"int8({self.typed(value, F64 if own == F64 else F32)})"
         if dtype == F32 and value.op == "neg":
             return f"{self.typed(value.args[0], F32)} * -1.0"
         if dtype == F32 and value.op in CONVERSIONS and own.itemsize == 2 and not self._is_packed(value):

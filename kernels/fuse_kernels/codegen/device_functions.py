@@ -83,6 +83,17 @@ def log2(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nearest(x: tl.tensor) -> tl.tensor:
+    """The nearest whole number, and of two the even one."""
+    if INTERPRETED:
+        below = tl.floor(x)
+        rises = (x - below > 0.5) | ((x - below == 0.5) & (tl.floor(below * 0.5) * 2.0 != below))
+        return tl.where(rises, below + 1.0, below)
+    else:
+        return libdevice.rint(x)
+
+
+@triton.jit
 def packed(CODE: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """One of PACKED on 16-bit floats, two at a time. It has the bits of the fp32 operation, rounded."""
     if INTERPRETED or x.numel * y.numel == 1:
@@ -132,6 +143,11 @@ def e4m3(x: tl.tensor) -> tl.tensor:
     if not SATURATES:
         x = tl.where(tl.abs(x) > 464.0, float("nan"), x)
     return x.to(tl.float8e4nv)
+
+
+@triton.jit
+def int8(x: tl.tensor) -> tl.tensor:
+    return tl.where(x == x, x, 0.0).to(tl.int32).to(tl.int8)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from fuse_kernels.sizes import Size, plain, same, size_key
 
 TYPES = {
     torch.uint8: "tl.uint8",
+    torch.int8: "tl.int8",
     torch.float8_e4m3fn: "tl.float8e4nv",
     torch.bfloat16: "tl.bfloat16",
     torch.float16: "tl.float16",

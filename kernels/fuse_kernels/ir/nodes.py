@@ -18,6 +18,7 @@ LANE, HEAD = "j", "h"
 TERM, COLUMN = "k", "c"  # They number the rows and the columns of a matrix.
 FP8 = torch.float8_e4m3fn
 CONVERSIONS = {"e4m3": FP8, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+CONVERSIONS["int8"] = torch.int8  # As in eager, it cuts the fraction off, keeps the lowest byte, and makes NaN 0.
 # Of (value, variable, ...): over a lane variable and perhaps the head too. Each has the function that joins two.
 # The MOMENTS run over a lane variable alone, in the order of ATen's LayerNorm where they can; the ORDERS always do.
 MOMENTS = ("mean", "var")

@@ -34,6 +34,7 @@ UNARY = {
     "exp": Primitive(torch.exp, "tl.exp({})"),
     "exp2": Primitive(torch.exp2, "exp2({})"),
     "log2": Primitive(torch.log2, "log2({})"),
+    "round": Primitive(torch.round, "nearest({})"),
     "rsqrt": Primitive(torch.rsqrt, "tl.rsqrt({})"),
     "sigmoid": Primitive(torch.sigmoid, "sigmoid({})"),
     "silu": Primitive(torch.nn.functional.silu, "silu({})"),

@@ -69,6 +69,17 @@ def _onwards(node: Node, passes: Callable[[Node], bool], depth: int = REACH) -> 
             yield from _onwards(user, passes, depth - 1)
 
 
+def is_activation(node: Node) -> bool:
+    """Return whether it is the step of a ReLU, a SiLU or a GELU that is not linear."""
+    return node.target is aten.relu.default or function_of(arithmetic(node)) in (
+        "silu",
+        "sigmoid",
+        "tanh",
+        "erf",
+        "exp",
+    )
+
+
 def _is_bound(node: Node, function: str) -> bool:
     """Return whether it is a `min` or a `max` with a number or a 0-d tensor."""
     bounded = function_of(arithmetic(node)) == function and node.target is not aten.relu.default

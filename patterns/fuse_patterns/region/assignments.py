@@ -17,7 +17,7 @@ from .index_ranges import Ranges, Split, Unsupported, whole
 
 @dataclass(frozen=True)
 class Part:
-    """`read` has the values of `holder`, in its own dtype, viewed as `shape`, cut to `ranges`, and permuted to `order`."""
+    """`read` is `holder` in its own dtype, viewed as `shape`, cut to `ranges`, and permuted to `order`."""
 
     read: Node
     holder: Node

@@ -14,7 +14,7 @@ from fuse_patterns.fx.views import simplified, view_of
 from .index_maps import SCATTERS, At, Origin, along, broadcast, gathered, gathered_shape, is_window, origin, window
 from .index_ranges import Ranges, Split, Unsupported, whole
 from .index_tensors import PagedRanges, by_data
-from .supported_ops import CONVERSION_TO, indexes_by_position, is_bytes
+from .supported_ops import CONVERSION_TO, indexes_by_position, is_bytes, is_int8
 from .to_ir import RegionToIR, byte_of, converted
 
 PUTS = {aten.index_put.default, aten._unsafe_index_put.default}
@@ -134,6 +134,7 @@ def write_at(node: Node) -> Write | None:
     if node.target not in SCATTERS and torch.are_deterministic_algorithms_enabled():  # equal indices would race
         return None
     numbers = all(fake(given).dtype in CONVERSION_TO for given in (node, written))
+    numbers |= is_int8(written) and fake(node).dtype == torch.int8
     if not (numbers or (is_bytes(written) and fake(node).dtype == torch.uint8)):
         return None
     base, result, nodes = source(node), node, {node}
@@ -146,7 +147,9 @@ def write_at(node: Node) -> Write | None:
             nodes.add(result)
         else:
             break
-    fits = fake(base).dtype in (*CONVERSION_TO, torch.uint8) and all(t.device == fake(base).device for t in tensors)
+    fits = fake(base).dtype in (*CONVERSION_TO, torch.uint8, torch.int8) and all(
+        t.device == fake(base).device for t in tensors
+    )
     if not fits or may_overlap(fake(base)):
         return None
     return Write(node, written, base, result, frozenset(nodes), base)

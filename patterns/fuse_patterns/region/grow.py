@@ -25,7 +25,8 @@ from fuse_patterns.fx.nodes import (
 
 from .cache_writes import Write, write_at
 from .index_maps import SCATTERS, is_move
-from .supported_ops import COMPLEX, CONSTANTS, GATHERS, MOMENTS, NORMS, can_follow, is_bytes, reduced_axes
+from .quantisers import largest_magnitudes_of, maximum_of_magnitudes
+from .supported_ops import COMPLEX, CONSTANTS, GATHERS, MOMENTS, NORMS, can_follow, is_bytes, is_int8, reduced_axes
 
 FARTHEST = 64  # nodes after a core
 MOST_NODES = 1024
@@ -49,7 +50,7 @@ def is_free(node: Node) -> bool:
 def holds_values(node: Node) -> bool:
     """Return whether it is a real tensor with memory of its own, which a result of an op can stand in for."""
     own = not is_view(node) or node.target is aten.view_as_real.default
-    return is_tensor(node) and own and fake(node).is_floating_point()
+    return is_tensor(node) and own and (fake(node).is_floating_point() or is_int8(node))
 
 
 def can_be_result(node: Node) -> bool:
@@ -109,6 +110,8 @@ def branches_after(
         following = [reader for reader in readers(node) if reader not in group]
         if not can_be_result(node) or (is_free(node) and not escapes(node) and not is_widening(node)):
             return True
+        if not is_free(node) and largest_magnitudes_of(node):  # Its other readers wait for that, in a later kernel.
+            return False
         # A reduction that has left the group takes what feeds it along, so that no norm is cut in two.
         taken = all((is_fusible(reader) or reader in joined) and not is_bytes(reader) for reader in following)
         return taken and (is_free(node) or (node not in start and group.isdisjoint(node.users)))
@@ -120,7 +123,7 @@ def branches_after(
 
 
 def _continues(node: Node, reached: Collection[Node], assignable: Collection[Node]) -> bool:
-    if not can_follow(node) or node.target in GATHERS:
+    if not can_follow(node) or node.target in GATHERS or maximum_of_magnitudes(node):
         return False
     if node.target in SCATTERS:
         base = node

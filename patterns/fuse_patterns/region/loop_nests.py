@@ -98,7 +98,8 @@ def _has_twins(loads: Sequence[Value]) -> bool:
 def loop_nests_of(found: Iterable[Piece]) -> list[LoopNest]:
     """Pieces over the same rows share a loop nest if they share a sum or, having none, their main tensor."""
     groups: list[tuple[tuple[Var, ...], set[Hashable], list[Store]]] = []
-    for piece in sorted(found, key=lambda piece: not _sums(piece.store)):
+    for given in sorted(found, key=lambda piece: not _sums(piece.store)):
+        piece = next(filter(None, (_in_heads(given, rows, stores) for rows, _, stores in groups)), given)
         loads = {load.args[0] for load in walk([piece.store.value]) if load.op == "load"}
         wanted: set[Hashable] = set(_sums(piece.store)) or {piece.main and piece.main.args[0]}
         group = next((group for group in groups if group[0] == piece.rows and group[1] & wanted), None)
@@ -112,6 +113,27 @@ def loop_nests_of(found: Iterable[Piece]) -> list[LoopNest]:
     if fault := next(filter(None, map(vectors.fault, nests)), None):
         raise Unsupported(fault)
     return nests
+
+
+def _in_heads(piece: Piece, rows: tuple[Var, ...], stores: Sequence[Store]) -> Piece | None:
+    """Return a piece with no sum in the rows of `stores`, if those cut its row into heads and compute its value.
+
+    So a residual sum is stored by the program that normalises it and quantises it in blocks.
+    """
+    lanes, head = lanes_of(piece.store.place), rows[-1]
+    if piece.main is None or len(lanes) != 1 or len(rows) != len(piece.rows) + 1 or _sums(piece.store):
+        return None
+    outer, width = list(zip(piece.rows, rows, strict=False)), lanes[0].extent
+    if not (isinstance(head.extent, int) and isinstance(width, int) and width % head.extent == 0):
+        return None
+    known = {old: Index.of(new) for old, new in outer}
+    known[lanes[0]] = Index.of(head) * (width // head.extent) + Var(LANE, width // head.extent)
+    value = substitute(piece.store.value, known)
+    computed = walk((store.value for store in stores), lambda found: found.op not in REDUCTIONS)
+    if not all(same(old.extent, new.extent) for old, new in outer) or value.op == "load" or value not in computed:
+        return None
+    index = tuple(substitute(at, known) for at in piece.store.index)
+    return Piece(rows, Store(piece.store.tensor, index, value), substitute(piece.main, known))
 
 
 def _sums(store: Store) -> list[Value]:

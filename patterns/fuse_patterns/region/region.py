@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from fuse_kernels.ir.nodes import FP8, VECTOR, LoopNest, Store, lanes_of
-from fuse_kernels.sizes import dimension_order
+from fuse_kernels.codegen.tiling import resident
+from fuse_kernels.ir.nodes import VECTOR, LoopNest, Store, lanes_of
+from fuse_kernels.op import FLOATS
+from fuse_kernels.sizes import dimension_order, same
 from fuse_patterns.fx.nodes import (
     aten,
     can_wait,
@@ -18,15 +20,16 @@ from fuse_patterns.fx.nodes import (
     fake,
     is_generated,
     is_noop,
-    is_tensor,
     may_share_memory_with,
     users,
 )
 
 from .cache_writes import Write
 from .grow import can_be_result, cone, main_part, with_operands, writes_of
+from .index_maps import At
 from .index_ranges import Unsupported
 from .loop_nests import against_memory, elements, loop_nests_of, pieces_of
+from .quantisers import Quantiser, largest_magnitudes_of, quantiser_at
 from .supported_ops import can_follow
 from .to_exact_ir import RegionToExactIR
 from .to_ir import RegionToIR
@@ -42,6 +45,18 @@ ACTIVATIONS = {
 
 
 @dataclass(frozen=True)
+class Maximum:
+    """The `nodes` are the largest magnitude in `end`. The op gives that of each row, which leaves little to reduce."""
+
+    nodes: tuple[Node, ...]
+    end: Node
+    rows: Node  # It stands for that result of the op, and is no part of the graph.
+
+    def store(self, to_ir: RegionToIR, row: At) -> Store:
+        return Store(self.rows, row, to_ir.largest_in_row(self.end, row))
+
+
+@dataclass(frozen=True)
 class Region:
     anchors: tuple[tuple[str, Node], ...]  # each is an entry of the report: a family, and a line in the model
     nodes: frozenset[Node]  # those that the op does away with
@@ -52,10 +67,16 @@ class Region:
     features: tuple[str, ...] = ()  # what it does, in the report's words
     unsupported: str | None = None  # why it has no loop nests
     exact: bool = False  # its results then keep eager's strides, by which eager's operators choose their algorithms
+    maxima: tuple[Maximum, ...] = ()
 
     @property
     def results(self) -> list[Node]:
         return [*self.ends, *dict.fromkeys(write.result for write in self.writes)]
+
+    @property
+    def new_tensors(self) -> list[Node]:
+        """Return those that the op allocates."""
+        return [*self.ends, *(maximum.rows for maximum in self.maxima)]
 
     @property
     def bases(self) -> list[Node]:
@@ -71,6 +92,11 @@ class Region:
         return list(dict.fromkeys(load.args[0] for nest in self.nests for load in nest.loads))
 
     @property
+    def followed(self) -> frozenset[Node]:
+        """Return the nodes that its loop nests compute."""
+        return self.nodes.difference(*(write.nodes for write in self.writes)) | self.preparing
+
+    @property
     def family(self) -> str:
         return self.anchors[0][0]
 
@@ -79,8 +105,10 @@ class Region:
         return [name for target, name in ACTIVATIONS.items() if any(node.target is target for node in self.nodes)]
 
     @property
-    def quantises(self) -> bool:
-        return any(is_tensor(node) and fake(node).dtype == FP8 for node in self.nodes)
+    def quantisers(self) -> list[Quantiser]:
+        """Return those among its nodes. A conversion of less than a row, as of a zero point, is none."""
+        found = filter(None, map(quantiser_at, sorted(self.nodes)))
+        return [each for each in found if fake(each.result).ndim and not same(fake(each.result).shape[-1], 1)]
 
     @property
     def mixes_lanes(self) -> bool:
@@ -109,7 +137,7 @@ class Region:
         )
 
     def joined(self, other: "Region") -> "Region":
-        fields = ("anchors", "ends", "writes", "nests")
+        fields = ("anchors", "ends", "writes", "nests", "maxima")
         longer = {name: getattr(self, name) + getattr(other, name) for name in fields}
         return replace(self, nodes=self.nodes | other.nodes, preparing=self.preparing | other.preparing, **longer)
 
@@ -120,7 +148,8 @@ class Region:
 
     def is_one_step(self) -> bool:
         """Return whether one op can read all of its inputs and supply all of them."""
-        return not self.hazards and can_wait(self.results, self.needs, self.place, gone=self.nodes)
+        supplied = [*self.results, *(node for maximum in self.maxima for node in maximum.nodes)]
+        return not self.hazards and can_wait(supplied, self.needs, self.place, gone=self.nodes)
 
     @property
     def hazards(self) -> set[Node]:
@@ -186,7 +215,9 @@ def _with_writes(
     return Region((), frozenset(main | replaced), tuple(kept), tuple(writes), nests, preparing)
 
 
-def loop_nests_for(to_ir: RegionToIR, ends: Sequence[Node], writes: Sequence[Write]) -> tuple[LoopNest, ...]:
+def loop_nests_for(
+    to_ir: RegionToIR, ends: Sequence[Node], writes: Sequence[Write], maxima: Sequence[Maximum] = ()
+) -> tuple[LoopNest, ...]:
     pieces = [
         piece
         for end in ends
@@ -194,7 +225,33 @@ def loop_nests_for(to_ir: RegionToIR, ends: Sequence[Node], writes: Sequence[Wri
     ]
     for write in writes:
         pieces += pieces_of([*write.shape, write.bytes], lambda index, write=write: write.store(to_ir, index))  # type: ignore[misc]
+    for maximum in maxima:
+        pieces += pieces_of(fake(maximum.rows).shape, partial(maximum.store, to_ir))
     return tuple(loop_nests_of(pieces))
+
+
+def with_maxima(region: Region, stop: Collection[Node]) -> Region:
+    """Return the site that also gives the largest magnitudes that the graph takes of its results.
+
+    They stay outside if a row would be read again for them.
+    """
+    maxima = []
+    for end in region.ends:
+        found = tuple(node for node in largest_magnitudes_of(end) if node not in stop and node not in region.nodes)
+        if found and fake(end).ndim > 1 and fake(end).dtype in FLOATS:
+            rows = Graph().placeholder(f"{end.name}_rows")
+            rows.meta["val"] = fake(end).new_empty(fake(end).shape[:-1])
+            maxima.append(Maximum(found, end, rows))
+    if not maxima or region.mixes_lanes:
+        return region
+    try:
+        nests = loop_nests_for(RegionToIR(region.followed, region.device), region.ends, region.writes, maxima)
+    except Unsupported:
+        return region
+    nodes = region.nodes | cone([node for maximum in maxima for node in maximum.nodes], stop=region.nodes)
+    longer = replace(region, nodes=nodes, nests=nests, maxima=tuple(maxima), features=(*region.features, "maximum"))
+    fits = len(nests) == len(region.nests) and all(map(resident, nests)) and longer.is_one_step()
+    return longer if fits else region
 
 
 def exactly(region: Region) -> Region:
@@ -203,11 +260,8 @@ def exactly(region: Region) -> Region:
         return region
     if any(node.target is aten.add.Tensor and is_noop(node) for node in region.nodes | region.preparing):
         return replace(region, unsupported="it adds 0, which the op would skip, and which turns -0 into 0")
-    written = {node for write in region.writes for node in write.nodes}
     try:
-        nests = loop_nests_for(
-            RegionToExactIR(region.nodes - written | region.preparing, region.device), region.ends, region.writes
-        )
+        nests = loop_nests_for(RegionToExactIR(region.followed, region.device), region.ends, region.writes)
     except Unsupported as unsupported:
         return replace(region, unsupported=str(unsupported))
     return replace(region, nests=nests, exact=True)

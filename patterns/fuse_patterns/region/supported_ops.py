@@ -28,7 +28,7 @@ from fuse_patterns.fx.views import view_of
 from .index_maps import MOVES, is_move
 from .index_tensors import is_whole
 
-CONVERSION_TO = {dtype: name for name, dtype in CONVERSIONS.items()}
+CONVERSION_TO = {dtype: name for name, dtype in CONVERSIONS.items() if dtype.is_floating_point}
 NORMS = {aten.native_layer_norm.default, aten._fused_rms_norm.default}
 SUMS = {aten.sum.dim_IntList, aten.mean.dim}
 VARIANCES = {aten.var.correction, aten.var_mean.correction}
@@ -37,7 +37,7 @@ FILLED = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # with the place
 CONSTANTS = {aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default, *FILLED}
 CONJUGATES = {aten._conj.default, aten.conj_physical.default, aten._conj_physical.default}
 COMPLEX = {aten.view_as_complex.default, aten.view_as_real.default, aten.complex.default, *CONJUGATES}
-MAXIMA = {aten.amax.default, aten.max.dim}
+MAXIMA = {aten.amax.default, aten.max.dim, aten.amin.default}  # A minimum is the maximum of the negated values.
 COMPARED = {getattr(aten, name).Scalar: name for name in COMPARISONS}
 SPECIAL_VALUES: dict[Any, str] = {
     aten.isnan.default: "nan",
@@ -63,7 +63,7 @@ def can_follow(node: Node) -> bool:
     tensors = [fake(given) for given in (node, *node.all_input_nodes) if is_tensor(given)]
     if depends_on_data(node):
         return False
-    if is_bytes(node):
+    if is_bytes(node) or is_int8(node):
         return True
     if special_values(node):
         return fake(source(node)).dtype in (torch.float16, torch.bfloat16, torch.float32)
@@ -72,7 +72,7 @@ def can_follow(node: Node) -> bool:
     if is_tensor(node) and real(fake(node).dtype) not in CONVERSION_TO:
         return False
     if node.target in MAXIMA:  # a quantiser's; a softmax is Inductor's
-        return fake(source(node)).dtype in CONVERSION_TO and _is_magnitude(source(node))
+        return fake(source(node)).dtype in CONVERSION_TO and (_is_magnitude(source(node)) or _takes_both_ends(node))
     if is_cast(node) and fake(node).dtype == FP8:
         return fake(source(node)).dtype in CONVERSION_TO
     if node.target is LENGTH and arguments(node)["ord"] != 2:
@@ -119,6 +119,21 @@ def is_bytes(node: Node) -> bool:
     moved = [node.args[1]] if node.target is aten.copy.default else node.all_input_nodes
     moved = [given for given in moved if is_tensor(given)]
     return node.target in MOVES and all(map(is_bytes, moved))  # type: ignore[arg-type]
+
+
+def is_int8(node: Node) -> bool:
+    """Return whether it converts floats to int8, or only moves the results of that."""
+    if not is_tensor(node) or fake(node).dtype != torch.int8:
+        return False
+    if is_cast(node):
+        return fake(source(node)).dtype in CONVERSION_TO
+    moved = [node.args[1]] if node.target is aten.copy.default else node.all_input_nodes
+    return node.target in MOVES and all(map(is_int8, filter(is_tensor, moved)))  # type: ignore[arg-type]
+
+
+def _takes_both_ends(extreme: Node) -> bool:
+    """Return whether the graph takes both the least and the greatest of those values, as for their range."""
+    return {aten.amin.default, aten.amax.default} <= {user.target for user in source(extreme).users}
 
 
 def _is_magnitude(node: Node) -> bool:

@@ -19,7 +19,7 @@ from .index_ranges import Unsupported
 from .supported_ops import COMPLEX, MAXIMA, SUMS, reduced_axes
 from .to_ir import RegionToIR
 
-AS_THEY_ARE = ("add", "sub", "mul", "neg", "abs", "max", "min")
+AS_THEY_ARE = ("add", "sub", "mul", "neg", "abs", "round", "max", "min")
 EXACT_NAMES = {name: exact for exact, name in EXACT_FUNCTIONS.items()}
 
 

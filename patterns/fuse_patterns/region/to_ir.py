@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fuse_kernels.ir.nodes import FP8, HEAD, LANE, REDUCTIONS, Index, Value, Var, number, walk
+from fuse_kernels.ir.nodes import HEAD, LANE, REDUCTIONS, Index, Value, Var, number, walk
+from fuse_kernels.ir.text import DTYPE_NAMES
 from fuse_kernels.sizes import Size, hint, same, size_key
 from fuse_patterns.fx.nodes import arguments, aten, fake, is_cast, is_noop, is_tensor, source
 from fuse_patterns.fx.pointwise import Call, arithmetic, call, unrounded
@@ -21,11 +22,11 @@ from fuse_patterns.fx.pointwise import Call, arithmetic, call, unrounded
 from .index_maps import At, along, broadcast, gathered, is_move, origin, viewed_origin
 from .index_ranges import Ranges, Unsupported, pieces, renamed, unrolled, whole
 from .index_tensors import in_range, integer_at
+from .quantisers import quantiser_at
 from .supported_ops import (
     COMPARED,
     CONJUGATES,
     CONSTANTS,
-    CONVERSION_TO,
     GATHERS,
     LENGTH,
     MAXIMA,
@@ -45,11 +46,11 @@ def converted(given: Value, old: torch.dtype, new: torch.dtype) -> Value:
     """A value is held in fp32 or fp64, so to widen a 16-bit one takes no step."""
     old, new = real(old), real(new)
     exact = old == new or (new == torch.float32 and old != torch.float64)
-    return given if exact else Value(CONVERSION_TO[new], given)
+    return given if exact else Value(DTYPE_NAMES[new], given)
 
 
 def byte_of(given: Value, dtype: torch.dtype, place: Index) -> Value:
-    name = CONVERSION_TO[dtype]
+    name = DTYPE_NAMES[dtype]
     return Value("byte", given if given.op == name else Value(name, given), place)
 
 
@@ -216,7 +217,7 @@ class RegionToIR:
     def _moments(self, node: Node, index: At, axes: list[int]) -> tuple[Value, Value]:
         """Return a LayerNorm's moments.
 
-        One as narrow as a head is taken in ATen's order, unless fp8 hides the last bits anyway.
+        One as narrow as a head is taken in ATen's order, unless a quantiser hides the last bits anyway.
         """
         mean = self._mean(node, index, axes, lambda x: x)
         total = mean.args[0]
@@ -229,7 +230,7 @@ class RegionToIR:
 
     @functools.cached_property
     def _fine(self) -> bool:
-        return not any(is_tensor(node) and fake(node).dtype == FP8 for node in self.inside)
+        return not any(map(quantiser_at, self.inside))
 
     def _moment(self, node: Node, whole_op: Node, index: At) -> Value:
         given, x = arguments(whole_op), source(whole_op)
@@ -243,6 +244,8 @@ class RegionToIR:
             """With a `dtype` argument, the terms are converted first."""
             return converted(term, fake(x).dtype, fake(node).dtype)
 
+        if whole_op.target is aten.amin.default:
+            return Value("neg", self._sum(x, index, axes, lambda term: Value("neg", term), "amax"))
         if whole_op.target is aten.sum.dim_IntList or whole_op.target in MAXIMA:
             return self._sum(x, index, axes, cast, "amax" if whole_op.target in MAXIMA else "sum")
         if whole_op.target is LENGTH:
@@ -275,6 +278,10 @@ class RegionToIR:
         operands = [self._operand(each, broadcast(index, each), dtype) for each in parameters.values()]
         function = "fma" if len(operands) == 2 else "mul" if "weight" in parameters else "add"  # as in ATen's kernel
         return Value(function, result, *operands) if operands else result
+
+    def largest_in_row(self, node: Node, row: At) -> Value:
+        """Return the largest magnitude along the node's last axis."""
+        return self._sum(node, (*row, Index()), [len(row)], lambda term: Value("abs", term), "amax")
 
     def position(self, node: Node, index: At, size: Size) -> Index:
         """Return an element of an index tensor, for an axis of that size."""
