@@ -244,9 +244,9 @@ def test_stores_that_must_stay(store, left, monkeypatch):
     ("quantise", "left"),
     [
         (lambda k: [(k / k.abs().amax(0)).to(FP8)], "amax"),
-        (lambda k: [(k / k.abs().max()).to(FP8)], "max"),
+        (lambda k: [(k / k.abs().max()).to(FP8)], "div"),
         (lambda k: [(k / serving.largest(k)).to(torch.float8_e5m2)], "convert_element_type"),
-        (lambda k: [(127 * k / serving.largest(k)).round().to(torch.int8)], "round"),
+        (lambda k: [(99 * k / serving.largest(k) + 128).round().to(U8)], "convert_element_type"),
     ],
 )
 def test_quantisers_that_must_stay(quantise, left):

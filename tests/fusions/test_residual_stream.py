@@ -308,8 +308,12 @@ def test_a_write_into_the_sites_own_values_is_no_cache_write(fn):
 
 
 def test_a_result_that_is_only_copied_on_stays_with_the_copy():
+    def fn(r, x, g):
+        y = r + x * g
+        return y, F.pad(rms(y), (0, 0, 1, 0))
+
     args = (randn(2, 5, WIDTH), randn(2, 5, WIDTH), randn(2, 1, WIDTH))
-    site, *_ = rewritten(one_token_not_normalised, *args, options=Options()).report.sites
+    site, *_ = rewritten(fn, *args, options=Options()).report.sites
     assert "fuses it with the operation after it" in site.reason
 
 
