@@ -29,7 +29,7 @@ from fuse_patterns.fx.nodes import (
     users,
 )
 from fuse_patterns.fx.pointwise import X
-from fuse_patterns.matchers.gates import computed, is_residual_sum
+from fuse_patterns.matchers.gates import is_residual_stream
 from fuse_patterns.matchers.norms import LAST_AXES_NORMS, Norm
 from fuse_patterns.matchers.opaque import chain_around, name_of
 from fuse_patterns.matchers.rope import Rotation, rotation_at
@@ -151,7 +151,7 @@ def _reaches_attention(end: Node, norm: Norm) -> bool:
     following = set(readers(end))
     if any("attention" in str(reader.target) for reader in following):
         return True
-    if fake(end).ndim != 4 or is_residual_sum(computed(norm.input)):
+    if fake(end).ndim != 4 or is_residual_stream(norm.input):
         return False
     products = [reader for reader in following if reader.target is aten.bmm.default]
     writes = filter(None, map(write_at, following))

@@ -28,7 +28,14 @@ from fuse_patterns.fx.nodes import (
     users,
 )
 from fuse_patterns.fx.pointwise import X, arithmetic, function_of, unrounded
-from fuse_patterns.matchers.gates import computed, is_activation, is_gated_sum, is_residual_sum, swiglu_result
+from fuse_patterns.matchers.gates import (
+    computed,
+    is_activation,
+    is_gated_sum,
+    is_residual_stream,
+    is_residual_sum,
+    swiglu_result,
+)
 from fuse_patterns.matchers.norms import LAST_AXES_NORMS
 from fuse_patterns.matchers.rope import rotation_at
 from fuse_patterns.matchers.written_norms import row_norm
@@ -59,7 +66,7 @@ def core_at(node: Node) -> Core | None:
     if norm := row_norm(node):
         if norm.centre == X:
             return Core(RMS_NORM, "RMSNorm", norm.input, norm.result, frozenset(norm.nodes), _scales(norm.result))
-        if (scales := _scales(norm.result)) or is_residual_sum(computed(norm.input)):
+        if (scales := _scales(norm.result)) or is_residual_stream(norm.input):
             return Core(GATED_RESIDUAL, LAYER_NORM, norm.input, norm.result, frozenset(norm.nodes), scales)
     elif is_gated_sum(node):
         return Core(GATED_RESIDUAL, GATED_ADD, node, node, frozenset({node}))

@@ -77,6 +77,10 @@ def made_finite(r, x, gate, scale, shift):
     return r, ln(r) * (1 + scale[:, 0]) + shift[:, 0]
 
 
+def plain_sum_made_finite(r, x, *_):
+    return (r := torch.nan_to_num(r + x)), ln(r)
+
+
 def overwritten_in_chunks(r, x, gate, scale, shift):
     y = ln(r + x).view(2, 1, 6, WIDTH).mul_(1 + scale[:, :1])
     for rows in y.view(12, WIDTH).split(7):
@@ -96,6 +100,7 @@ STREAMS = {
     gated_in_a_product: WHOLE,
     for_each_token: WHOLE,
     made_finite: WHOLE,
+    plain_sum_made_finite: "add + LayerNorm",
     overwritten_in_chunks: "add + LayerNorm + modulation",
     into_a_product_of_rank_4: "LayerNorm + modulation",
 }

@@ -37,6 +37,14 @@ def is_residual_sum(node: Node) -> bool:
     return len(whole) > 1 and hint(fake(node).shape[-1]) >= NARROWEST
 
 
+def is_residual_stream(node: Node) -> bool:
+    """Return whether it has the values of a residual sum, perhaps clamped or made finite."""
+    node = computed(node)
+    while node.target is aten.where.self or _is_bound(node, "min") or _is_bound(node, "max"):
+        node = computed(max(reversed(data_inputs(node)), key=numel))
+    return is_residual_sum(node)
+
+
 def is_gated_sum(node: Node) -> bool:
     """Match `r + g * x`, where one side is a product and the other is not, nor is the product a function
     of the other.
