@@ -107,6 +107,7 @@ STREAMS = {
 
 
 @pytest.mark.parametrize("fn", STREAMS)
+@pytest.mark.once
 def test_a_stream_is_one_site_that_pays(fn, kernels):
     assert entries(fn, *stream()) == [("gated_residual", STREAMS[fn])]
     assert fused(fn, *stream(), kernels=kernels, identical=0.5).work.count("gated_residual") == 1
@@ -227,6 +228,7 @@ def assigned_across_heads(x, weight, gain, cos, sin):
 @pytest.mark.parametrize(
     ("fn", "dynamic"), [(step_by_step, False), (copied_into_each_head, True), (assigned_across_heads, False)]
 )
+@pytest.mark.once
 def test_a_norm_in_place_in_a_packed_projection_joins_its_rotation(fn, dynamic):
     result = fused(fn, *packed(), dynamic=dynamic, identical=0.0, options=Options(force=True, verify=not dynamic))
     assert [site.absorbed for site in result.report.sites if site.family != "attention"] == ["norm + rotation"] * 2
@@ -264,6 +266,7 @@ return t2, t5""",
 
 
 @pytest.mark.parametrize("also", [lambda qkv: qkv, lambda qkv: qkv[..., 2, :], lambda qkv: qkv[..., 1:, :].sum()])
+@pytest.mark.once
 def test_assignments_stay_if_the_projection_is_seen_or_read_across_them(also):
     def fn(x, weight, gain, cos, sin):
         qkv = (x @ weight).unflatten(-1, (2, 3, WIDTH))
@@ -289,12 +292,14 @@ def case_of(name):
 
 @pytest.mark.many
 @pytest.mark.parametrize("name", ["gated_in_place", "made_finite", "step_by_step"])
+@pytest.mark.once
 def test_generated_code_gives_eagers_values(kernels, pretending, name):
     check_generated(kernels, pretending, case_of, name)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "family"), [("made_finite", "gated_residual"), ("step_by_step", "qk_norm_rope")])
+@pytest.mark.once
 def test_a_decomposed_graph_has_the_same_sites(name, family):
     fn, args = case_of(name)
     with fuse_pass.record() as report:

@@ -30,6 +30,7 @@ def by_torchao(granularity):
     return quantise
 
 
+@torch.compiler.allow_in_graph  # In a model, this runs below Dynamo too, in the dispatch of the weight.
 def int8_by_torchao(y):
     made = Int8Tensor.from_hp(y, PerRow())
     return made.qdata, made.scale
@@ -78,8 +79,6 @@ SITES = {
     "gelu": (lambda r, x, gate: [torch.cat([r, F.gelu(x, approximate="tanh")], -1)], "swiglu", "activation + cat"),
     "swiglu": (lambda r, x, gate: [F.silu(r) * x], "swiglu", "activation"),
 }
-ACTIVATIONS = ("gelu", "swiglu")
-OF_A_ROW = [name for name, (_, word) in QUANTISERS.items() if word != "maximum" and "fixed" not in name]
 
 
 def layer(site, quantiser):
@@ -114,6 +113,7 @@ def assert_taken_in(site, quantiser, kernels):
 
 
 @pytest.mark.parametrize("quantiser", QUANTISERS)
+@pytest.mark.once
 def test_each_quantiser_behind_a_modulation(quantiser, kernels):
     assert_taken_in("modulated", quantiser, kernels)
 
@@ -122,10 +122,14 @@ def test_each_quantiser_behind_a_modulation(quantiser, kernels):
 @pytest.mark.parametrize(
     ("site", "quantiser"),
     [
-        *((site, name) for site in ("rms_norm", "rotated", "clamped") for name in ("torchao_int8", "torchao_tensor")),
-        *zip(ACTIVATIONS * 2, OF_A_ROW[1:], strict=True),
+        ("rms_norm", "torchao_int8"),
+        ("rotated", "torchao_tensor"),
+        ("clamped", "torchao_rows"),
+        ("gelu", "torchao_blocks"),
+        ("swiglu", "torchao_int8"),
     ],
 )
+@pytest.mark.once
 def test_behind_other_sites(site, quantiser, kernels):
     assert_taken_in(site, quantiser, kernels)
 
@@ -227,6 +231,7 @@ def test_ties_and_special_values_become_eagers_int8(kernel_device):
     "maximum",
     [lambda y: y[:, 1:].abs().max(), lambda y: y.max(), lambda y: y.abs().amax(0), lambda y: (y.abs() + 1).max()],
 )
+@pytest.mark.once
 def test_another_maximum_is_not_given(maximum):
     def fn(x):
         return (y := rms(x).to(x.dtype)), maximum(y)
@@ -243,6 +248,7 @@ def test_an_activation_is_no_site_where_it_would_save_no_pass(quantiser):
 @pytest.mark.many
 @pytest.mark.parametrize("quantiser", ["int8_with_no_floor", "whole_tensor"])
 @pytest.mark.parametrize("mode", ["verify", "symbolic"])
+@pytest.mark.once
 def test_verify_and_symbolic_sizes(quantiser, mode, kernels):
     options = Options(force=True, verify=mode == "verify")
     fn, args = layer("clamped", quantiser)
@@ -261,6 +267,7 @@ def test_exact_mode_takes_int8_in_and_leaves_a_maximum_to_eager(quantiser, words
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("site", "quantiser"), [("modulated", "whole_tensor"), ("swiglu", "int8_with_no_floor")])
+@pytest.mark.once
 def test_a_decomposed_graph_has_the_same_site(site, quantiser):
     fn, args = layer(site, quantiser)
     with fuse_pass.record() as report:

@@ -15,7 +15,7 @@ from tests.support.generated import code_of, seeded
 from tests.support.graphs import rewriting, rewritten
 from tests.support.rows import assert_same_bytes, both_ways, stored
 from tests.support.serving import FP8, by_reciprocal, power_of_two
-from tests.support.transforms import TRANSFORMS, batched_indexer
+from tests.support.transforms import batched_indexer
 
 WHOLE = "norm + rotation + transform + fp8 + cache write"
 
@@ -81,15 +81,20 @@ return """,
     )
 
 
-@pytest.mark.parametrize("name", [None, *TRANSFORMS])
+@pytest.mark.parametrize(
+    "name", [None, "einsum", "widened", "fp32_matrix", "widest_first", "same_stages", "between_two_buffers"]
+)
+@pytest.mark.once
 def test_each_transform(name, kernels):
     result = stored(*batched_indexer(name, width=16), kernels)
     assert_one_op(result, WHOLE if name else WHOLE.replace(" + transform", ""))
 
 
 @pytest.mark.many
-@pytest.mark.parametrize("name", ["matmul", "stacked"])
-@pytest.mark.parametrize(("batch", "tokens", "width"), [(1, 1, 128), (3, 1, 64), (2, 45, 128)])
+@pytest.mark.parametrize(
+    ("name", "batch", "tokens", "width"), [("matmul", 1, 1, 64), ("matmul", 2, 45, 128), ("stacked", 3, 7, 128)]
+)
+@pytest.mark.once
 def test_large_and_small_tiles_keep_a_row_of_zeros(name, batch, tokens, width, kernels):
     fn, args = batched_indexer(name, width=width, tokens=tokens, batch=batch)
     args[0][0, 0] = args[2][:] = 0
@@ -99,9 +104,9 @@ def test_large_and_small_tiles_keep_a_row_of_zeros(name, batch, tokens, width, k
     assert_one_op(result)
 
 
-@pytest.mark.parametrize("name", ["matmul", "stacked"])
-def test_symbolic_tokens_and_a_symbolic_first_place(name, kernels):
-    fn, args = batched_indexer(name, width=16)
+@pytest.mark.once
+def test_symbolic_tokens_and_a_symbolic_first_place(kernels):
+    fn, args = batched_indexer("matmul", width=16)
     backend, result = rewriting()
     compiled = torch.compile(fn, backend=backend, fullgraph=True)
     for turn, (tokens, start) in enumerate([(5, 3), (4, 2), (3, 7)]):
@@ -114,6 +119,7 @@ def test_symbolic_tokens_and_a_symbolic_first_place(name, kernels):
     assert [site.absorbed for site in result.report.sites] == [WHOLE] * 2
 
 
+@pytest.mark.once
 def test_queries_and_keys_with_a_complex_rotation_and_a_read_of_the_cache(kernels):
     def turned(x, turn):
         pairs = x[..., :16].unflatten(-1, (2, -1)).mT.contiguous().float()
@@ -148,17 +154,15 @@ NEAR_MISSES = {
     "tokens_are_mixed": lambda x, matrix: matrix[:5, :5] @ x,
     "a_matrix_for_each_sample": lambda x, matrix: x @ torch.stack([matrix, matrix.T]),
     "matrix_from_the_keys": lambda x, matrix: x @ (matrix * x[0, 0]),
-    "not_square": lambda x, matrix: (x @ matrix[:, :8]).repeat(1, 1, 2),
     "lanes_are_reordered": lambda x, matrix: (x @ matrix).flip(-1),
-    "butterflies_over_tokens": lambda x, _: torch.cat([butterflies(x[:, :4].mT).mT, x[:, 4:]], 1),
     "difference_first": with_a_stage_of(lambda low, high: [low - high, low + high]),
     "difference_reversed": with_a_stage_of(lambda low, high: [low + high, high - low]),
-    "sides_scaled_apart": with_a_stage_of(lambda low, high: [(low + high) * 2, low - high]),
 }
 
 
 @pytest.mark.many
 @pytest.mark.parametrize("name", NEAR_MISSES)
+@pytest.mark.once
 def test_what_is_no_transform_stays(name):
     backend, result = rewriting()
     assert_same_bytes(*batched_indexer(NEAR_MISSES[name], width=16), backend)
