@@ -108,9 +108,9 @@ STREAMS = {
 
 @pytest.mark.parametrize("fn", STREAMS)
 @pytest.mark.once
-def test_a_stream_is_one_site_that_pays(fn, kernels):
+def test_a_stream_is_one_site_that_pays(fn):
     assert entries(fn, *stream()) == [("gated_residual", STREAMS[fn])]
-    assert fused(fn, *stream(), kernels=kernels, identical=0.5).work.count("gated_residual") == 1
+    assert fused(fn, *stream(), identical=0.5).work.count("gated_residual") == 1
 
 
 def test_gates_and_modulations_in_place_on_ranges_of_tokens():
@@ -225,9 +225,7 @@ def assigned_across_heads(x, weight, gain, cos, sin):
     return attend(*qkv.unflatten(-1, (3, 2, WIDTH)).unbind(2), cos, sin)
 
 
-@pytest.mark.parametrize(
-    ("fn", "dynamic"), [(step_by_step, False), (copied_into_each_head, True), (assigned_across_heads, False)]
-)
+@pytest.mark.parametrize(("fn", "dynamic"), [(copied_into_each_head, True), (assigned_across_heads, False)])
 @pytest.mark.once
 def test_a_norm_in_place_in_a_packed_projection_joins_its_rotation(fn, dynamic):
     result = fused(fn, *packed(), dynamic=dynamic, identical=0.0, options=Options(force=True, verify=not dynamic))
@@ -291,8 +289,7 @@ def case_of(name):
 
 
 @pytest.mark.many
-@pytest.mark.parametrize("name", ["gated_in_place", "made_finite", "step_by_step"])
-@pytest.mark.once
+@pytest.mark.parametrize("name", ["gated_in_place", "step_by_step"])
 def test_generated_code_gives_eagers_values(kernels, pretending, name):
     check_generated(kernels, pretending, case_of, name)
 

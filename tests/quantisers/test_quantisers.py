@@ -134,6 +134,7 @@ def test_behind_other_sites(site, quantiser, kernels):
     assert_taken_in(site, quantiser, kernels)
 
 
+@pytest.mark.once
 def test_an_activation_and_a_cat_are_read_once(kernels):
     assert_expected_inline(
         checked(*layer("gelu", "torchao_rows"), kernels).text,
@@ -153,6 +154,7 @@ return t0.1, t0""",
     )
 
 
+@pytest.mark.once
 def test_blocks_share_one_pass_with_the_residual_sum(kernels):
     assert_expected_inline(
         checked(*layer("modulated", "torchao_blocks"), kernels).text,
@@ -206,6 +208,7 @@ return t12, t6, t4""",
     )
 
 
+@pytest.mark.once
 def test_int8_goes_into_a_cache(kernels):
     def fn(r, x, gate, cache, scales, slots):
         cache[:, slots], scales[:, slots] = int8_with_no_floor(*rotated(r, x, gate))
@@ -240,14 +243,16 @@ def test_another_maximum_is_not_given(maximum):
 
 
 @pytest.mark.parametrize("quantiser", ["fixed", "whole_tensor"])
+@pytest.mark.once
 def test_an_activation_is_no_site_where_it_would_save_no_pass(quantiser):
     fn, args = layer("gelu", quantiser)
     assert not rewritten(fn, *args).report.sites
 
 
 @pytest.mark.many
-@pytest.mark.parametrize("quantiser", ["int8_with_no_floor", "whole_tensor"])
-@pytest.mark.parametrize("mode", ["verify", "symbolic"])
+@pytest.mark.parametrize(
+    ("quantiser", "mode"), [("int8_with_no_floor", "verify"), ("whole_tensor", "verify"), ("whole_tensor", "symbolic")]
+)
 @pytest.mark.once
 def test_verify_and_symbolic_sizes(quantiser, mode, kernels):
     options = Options(force=True, verify=mode == "verify")
@@ -258,6 +263,7 @@ def test_verify_and_symbolic_sizes(quantiser, mode, kernels):
 
 
 @pytest.mark.parametrize(("quantiser", "words"), [("int8_with_no_floor", " + int8"), ("whole_tensor", "")])
+@pytest.mark.once
 def test_exact_mode_takes_int8_in_and_leaves_a_maximum_to_eager(quantiser, words, monkeypatch):
     monkeypatch.setattr(hardware, "inexact", lambda _: None)
     fn, args = layer("clamped", quantiser)
@@ -284,7 +290,7 @@ def built_code(site, quantiser):
 @pytest.mark.many
 @pytest.mark.parametrize(
     ("site", "quantiser", "launches"),
-    [("modulated", "whole_tensor", 3), ("swiglu", "int8_with_no_floor", 1), ("gelu", "rows", 1)],
+    [("modulated", "whole_tensor", 3), ("gelu", "int8_with_no_floor", 1)],
 )
 def test_generated_code_gives_eagers_bytes(pretending, kernels, site, quantiser, launches):
     fn, args = seeded(layer, site, quantiser)

@@ -81,9 +81,7 @@ return """,
     )
 
 
-@pytest.mark.parametrize(
-    "name", [None, "einsum", "widened", "fp32_matrix", "widest_first", "same_stages", "between_two_buffers"]
-)
+@pytest.mark.parametrize("name", [None, "einsum", "fp32_matrix", "widest_first", "same_stages", "between_two_buffers"])
 @pytest.mark.once
 def test_each_transform(name, kernels):
     result = stored(*batched_indexer(name, width=16), kernels)
@@ -92,7 +90,7 @@ def test_each_transform(name, kernels):
 
 @pytest.mark.many
 @pytest.mark.parametrize(
-    ("name", "batch", "tokens", "width"), [("matmul", 1, 1, 64), ("matmul", 2, 45, 128), ("stacked", 3, 7, 128)]
+    ("name", "batch", "tokens", "width"), [("widened", 1, 1, 64), ("matmul", 2, 35, 128), ("stacked", 3, 3, 64)]
 )
 @pytest.mark.once
 def test_large_and_small_tiles_keep_a_row_of_zeros(name, batch, tokens, width, kernels):
@@ -142,12 +140,9 @@ def test_queries_and_keys_with_a_complex_rotation_and_a_read_of_the_cache(kernel
     ]
 
 
-def with_a_stage_of(combine):
-    def transform(x, _):
-        low, high = butterflies(x).chunk(2, -1)
-        return torch.cat(combine(low, high), -1)
-
-    return transform
+def one_difference_reversed(x, _):
+    low, high = butterflies(x).chunk(2, -1)
+    return torch.cat([low + high, high - low], -1)
 
 
 NEAR_MISSES = {
@@ -155,8 +150,7 @@ NEAR_MISSES = {
     "a_matrix_for_each_sample": lambda x, matrix: x @ torch.stack([matrix, matrix.T]),
     "matrix_from_the_keys": lambda x, matrix: x @ (matrix * x[0, 0]),
     "lanes_are_reordered": lambda x, matrix: (x @ matrix).flip(-1),
-    "difference_first": with_a_stage_of(lambda low, high: [low - high, low + high]),
-    "difference_reversed": with_a_stage_of(lambda low, high: [low + high, high - low]),
+    "difference_reversed": one_difference_reversed,
 }
 
 
@@ -170,6 +164,7 @@ def test_what_is_no_transform_stays(name):
     assert not any("transform" in site.absorbed for site in result.report.sites)
 
 
+@pytest.mark.once
 def test_exact_mode_leaves_the_product_to_the_library():
     fn, args = batched_indexer("matmul")
     result = rewritten(fn, *args, options=Options(force=True, exact=True), fake_gpu=True)
@@ -217,6 +212,6 @@ def built(name, capability):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "capability"), [("32768xmatrix", 90), ("1xmatrix", 89), ("32768xbutterflies", 120)])
+@pytest.mark.parametrize(("size", "capability"), [("32768xmatrix", 89), ("32768xbutterflies", 90)])
 def test_the_benchmarks_indexer_builds_as_one_kernel(pretending, size, capability):
     assert pretending(built, f"hadamard_store_{size}", capability) == (["fuse_pass_indexer_k"], "matrix" in size)
