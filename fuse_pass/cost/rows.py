@@ -8,9 +8,9 @@ from torch.fx import Node
 from fuse_kernels.codegen.tiling import WIDEST_RESIDENT, resident, row_width, stored_lanes
 from fuse_kernels.ir.nodes import LoopNest, lanes_of, walk
 from fuse_kernels.ops.rowwise import Rows
-from fuse_kernels.sizes import hint
+from fuse_kernels.sizes import hint, same
 from fuse_pass.passes.channels_last import Layout
-from fuse_patterns.fx.nodes import dependents, fake, is_fusible, is_view, numel
+from fuse_patterns.fx.nodes import dependents, fake, is_fusible, is_tensor, is_view, numel, users
 from fuse_patterns.matchers.rope import rotation_at
 from fuse_patterns.matchers.written_norms import row_norm
 from fuse_patterns.region.loop_nests import elements, stride
@@ -18,6 +18,8 @@ from fuse_patterns.region.region import Region
 
 from .barriers import Kernel, destinations
 from .model import BARRIER, LAUNCH, LAUNCH_BOUND, Cost, Estimate, Slowness, element_bytes, too_slow
+
+INDUCTORS_WIDEST = 1024  # Inductor keeps a row of up to this many elements in registers.
 
 
 def estimate(region: Region, op: Rows, layout: Layout) -> Estimate:
@@ -34,13 +36,16 @@ def estimate(region: Region, op: Rows, layout: Layout) -> Estimate:
         drawback = "its rows are so narrow that Inductor's kernel is as fast"
     if not region.along_memory or any(map(_interleaves_rows, region.nests)):
         drawback = "its rows do not lie along memory"
-    if any(fake(end).ndim > 3 and layout.feeds_convolution(end) and fake(end).stride(1) != 1 for end in region.ends):
+    if any(fake(end).ndim > 3 and _needs_a_transpose(end, layout) for end in region.ends):
         drawback = "its result would have to be transposed for a channels-last convolution"
     transposed = [node for node in region.inputs if node in region.orders]
+    # The library would read a matrix from memory too, so nothing is split off in front of one.
+    matrices = {load.args[0] for nest in region.nests for load in nest.matrices}
+    # Nor is anything behind a result whose readers wait for its maximum.
     kernel = Kernel(
         region.nodes,
-        region.inputs,
-        region.ends,
+        [node for node in region.inputs if node not in matrices],
+        [end for end in region.ends if all(end is not maximum.end for maximum in region.maxima)],
         region.results,
         count,
         itemsize,
@@ -66,6 +71,17 @@ def should_share_a_launch(first: Region, second: Region) -> bool:
     return all(is_view(node) or is_fusible(node) for node in moved) and bool(needed_together or small)
 
 
+def _needs_a_transpose(node: Node, layout: Layout) -> bool:
+    """Return whether it reaches a channels-last convolution with other strides. Views may move the channels first."""
+    if fake(node).ndim > 3 and same(fake(node).stride(1), 1):
+        return False
+    views = [user for user in users(node) if is_view(user) and is_tensor(user)]
+    others = [user for user in users(node) if user not in views]
+    passing = [user for user in others if is_fusible(user) or is_view(user)]
+    reaches = not layout.all.isdisjoint(others) or any(map(layout.feeds_convolution, passing))
+    return reaches or any(_needs_a_transpose(view, layout) for view in views)
+
+
 def _largest_result(region: Region) -> tuple[int, int]:
     """Return its number of elements, and the bytes that each counts as."""
     sizes = [(numel(end), end) for end in region.ends]
@@ -75,9 +91,12 @@ def _largest_result(region: Region) -> tuple[int, int]:
 
 def _saving(region: Region, rotations: Sequence[Node]) -> tuple[int, int]:
     """Return the passes and launches that Inductor takes beyond ours, rounded down from the benchmark."""
-    if not rotations:
-        return 0, 0
-    if region.quantises:
+    if not rotations:  # For a scale, Inductor reads a wide row twice. For a whole tensor's, it takes one more launch.
+        is_wide = any(row_width(nest) > INDUCTORS_WIDEST for nest in region.nests)
+        return int(is_wide and any(each.has_a_scale_for_each_row for each in region.quantisers)), len(region.maxima)
+    if region.mixes_lanes:  # A product's operand and its result go through memory, and so do those of butterflies.
+        return 4, 2
+    if region.quantisers:
         return 2, 2
     if any(fake(node).is_complex() for node in rotations):
         return 6, 2

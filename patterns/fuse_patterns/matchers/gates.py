@@ -37,6 +37,14 @@ def is_residual_sum(node: Node) -> bool:
     return len(whole) > 1 and hint(fake(node).shape[-1]) >= NARROWEST
 
 
+def is_residual_stream(node: Node) -> bool:
+    """Return whether it has the values of a residual sum, perhaps clamped or made finite."""
+    node = computed(node)
+    while node.target is aten.where.self or _is_bound(node, "min") or _is_bound(node, "max"):
+        node = computed(max(reversed(data_inputs(node)), key=numel))
+    return is_residual_sum(node)
+
+
 def is_gated_sum(node: Node) -> bool:
     """Match `r + g * x`, where one side is a product and the other is not, nor is the product a function
     of the other.
@@ -69,6 +77,17 @@ def _onwards(node: Node, passes: Callable[[Node], bool], depth: int = REACH) -> 
             yield from _onwards(user, passes, depth - 1)
 
 
+def is_activation(node: Node) -> bool:
+    """Return whether it is the step of a ReLU, a SiLU or a GELU that is not linear."""
+    return node.target is aten.relu.default or function_of(arithmetic(node)) in (
+        "silu",
+        "sigmoid",
+        "tanh",
+        "erf",
+        "exp",
+    )
+
+
 def _is_bound(node: Node, function: str) -> bool:
     """Return whether it is a `min` or a `max` with a number or a 0-d tensor."""
     bounded = function_of(arithmetic(node)) == function and node.target is not aten.relu.default
@@ -80,17 +99,23 @@ def _multiplies(node: Node) -> bool:
 
 
 def swiglu_result(node: Node) -> Node | None:
-    """Match `silu(node) * clamp(u)`, where `node` is `min(g, limit)`, and return that product."""
+    """Match `silu(node) * clamp(u)`, where `node` is `min(g, limit)`, and return that product.
+
+    The limit may be on the activation's result instead: `node * clamp(u)`, where `node` is `min(silu(g), limit)`.
+    """
     if not (_is_bound(node, "min") and can_follow(node)):
         return None
 
     def scales(step: Node) -> bool:
         return is_cast(step) or is_noop(step) or is_move(step) or function_of(arithmetic(step)) in ("mul", "neg")
 
-    activations = [n for n in _onwards(node, scales) if function_of(arithmetic(n)) in ("silu", "sigmoid", "exp")]
+    near = [*_onwards(node, scales), *sorted(_pointwise_inputs(node))]
+    activations = [step for step in near if function_of(arithmetic(step)) in ("silu", "sigmoid", "exp")]
     for end in ends_after(node, origins(source(node))) if activations else ():
         owned = cone([end])
-        clamps = [n for n in owned if _is_bound(n, "max") and numel(n) == numel(end) and node not in users(n)]
+        clamps = [
+            n for n in owned if _is_bound(n, "max") and numel(n) == numel(end) and n not in _pointwise_inputs(node)
+        ]
         if activations[0] in owned and clamps and _multiplies(end):
             return end
     return None

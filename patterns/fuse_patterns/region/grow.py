@@ -25,7 +25,8 @@ from fuse_patterns.fx.nodes import (
 
 from .cache_writes import Write, write_at
 from .index_maps import SCATTERS, is_move
-from .supported_ops import COMPLEX, CONSTANTS, GATHERS, MOMENTS, NORMS, can_follow, is_bytes, reduced_axes
+from .quantisers import largest_magnitudes_of, maximum_of_magnitudes
+from .supported_ops import COMPLEX, CONSTANTS, GATHERS, MOMENTS, NORMS, can_follow, is_bytes, is_int8, reduced_axes
 
 FARTHEST = 64  # nodes after a core
 MOST_NODES = 1024
@@ -49,12 +50,11 @@ def is_free(node: Node) -> bool:
 def holds_values(node: Node) -> bool:
     """Return whether it is a real tensor with memory of its own, which a result of an op can stand in for."""
     own = not is_view(node) or node.target is aten.view_as_real.default
-    return is_tensor(node) and own and fake(node).is_floating_point()
+    return is_tensor(node) and own and (fake(node).is_floating_point() or is_int8(node))
 
 
 def can_be_result(node: Node) -> bool:
-    tensor = fake(node)
-    return holds_values(node) and tensor.ndim > 0 and is_dense(tensor, dimension_order(tensor))
+    return holds_values(node) and fake(node).ndim > 0 and _fills_its_memory(node)
 
 
 def origins(node: Node) -> set[Node]:
@@ -83,10 +83,13 @@ def ends_after(core: Node, assignable: Collection[Node] = (), stop: Collection[N
     return ends
 
 
-def branches_after(start: Collection[Node], stop: Collection[Node], passes: Callable[[Node], bool]) -> list[Node]:
+def branches_after(
+    start: Collection[Node], stop: Collection[Node], passes: Callable[[Node], bool], assignable: Collection[Node] = ()
+) -> list[Node]:
     """Return the results that others need, out of `start` and all that one kernel can compute from it.
 
-    Work that only feeds other pointwise work is left to that. `passes` says which nodes may join.
+    Work that only feeds other pointwise work is left to that. `passes` says which nodes may join. An assignment joins
+    if it goes into the group's own values, or into one of `assignable`.
     """
     group = set(start)
     waiting: set[Node] = set()  # these need something from outside the group first
@@ -96,7 +99,7 @@ def branches_after(start: Collection[Node], stop: Collection[Node], passes: Call
         if node.is_impure():  # it cannot wait for the op
             break
         joins = node not in stop and waiting.isdisjoint(node.all_input_nodes) and passes(node)
-        (group if joins and _continues(node, group, ()) else waiting).add(node)
+        (group if joins and _continues(node, group, {*group, *assignable}) else waiting).add(node)
         pending = sorted({*pending, *users(node)} - group)
     joined = frozenset(group)
 
@@ -107,6 +110,8 @@ def branches_after(start: Collection[Node], stop: Collection[Node], passes: Call
         following = [reader for reader in readers(node) if reader not in group]
         if not can_be_result(node) or (is_free(node) and not escapes(node) and not is_widening(node)):
             return True
+        if not is_free(node) and largest_magnitudes_of(node):  # Its other readers wait for that, in a later kernel.
+            return False
         # A reduction that has left the group takes what feeds it along, so that no norm is cut in two.
         taken = all((is_fusible(reader) or reader in joined) and not is_bytes(reader) for reader in following)
         return taken and (is_free(node) or (node not in start and group.isdisjoint(node.users)))
@@ -118,17 +123,23 @@ def branches_after(start: Collection[Node], stop: Collection[Node], passes: Call
 
 
 def _continues(node: Node, reached: Collection[Node], assignable: Collection[Node]) -> bool:
-    if not can_follow(node) or node.target in GATHERS:
+    if not can_follow(node) or node.target in GATHERS or maximum_of_magnitudes(node):
         return False
     if node.target in SCATTERS:
         base = node
         while is_move(base) and base.target is not aten.cat.default and base not in assignable:
             base = source(base)
         return base in assignable or base.target in CONSTANTS
+    if node.target is aten.copy.default and not _fills_its_memory(node):  # It is the first step of an assignment.
+        return all(user.target in SCATTERS and _continues(user, reached, assignable) for user in users(node))
     if node.target in MOMENTS:
         return reduced_axes(node) == [fake(source(node)).ndim - 1]
     only_moves = is_move(node) or is_bytes(node) or node.target in COMPLEX
     return only_moves or numel(node) <= max(numel(given) for given in node.all_input_nodes if given in reached)
+
+
+def _fills_its_memory(node: Node) -> bool:
+    return is_dense(fake(node), dimension_order(fake(node)))
 
 
 def _passes_on(node: Node) -> bool:
@@ -200,7 +211,7 @@ def prepared(node: Node, depth: int = LONGEST_OPERAND) -> set[Node] | None:
     earlier = prepared(inputs[0], depth - 1) if depth and len(inputs) == 1 else None
     if earlier is not None:
         return earlier | {node} if earlier or not viewed else earlier
-    if len(inputs) == 1:
+    if len(inputs) == 1 and (free or viewed):
         return {node} if free else None
     return set() if _has_many_readers(node) else None
 

@@ -5,7 +5,21 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from fuse_kernels.codegen.memory import SPLITS, address
-from fuse_kernels.ir.nodes import HEAD, LANE, REDUCTIONS, Index, LoopNest, Store, Value, Var, lanes_of, substitute, walk
+from fuse_kernels.ir import vectors
+from fuse_kernels.ir.nodes import (
+    HEAD,
+    LANE,
+    REDUCTIONS,
+    VECTOR,
+    Index,
+    LoopNest,
+    Store,
+    Value,
+    Var,
+    lanes_of,
+    substitute,
+    walk,
+)
 from fuse_kernels.sizes import Size, hint, same, size_key
 from fuse_patterns.fx.nodes import fake
 
@@ -84,7 +98,8 @@ def _has_twins(loads: Sequence[Value]) -> bool:
 def loop_nests_of(found: Iterable[Piece]) -> list[LoopNest]:
     """Pieces over the same rows share a loop nest if they share a sum or, having none, their main tensor."""
     groups: list[tuple[tuple[Var, ...], set[Hashable], list[Store]]] = []
-    for piece in sorted(found, key=lambda piece: not _sums(piece.store)):
+    for given in sorted(found, key=lambda piece: not _sums(piece.store)):
+        piece = next(filter(None, (_in_heads(given, rows, stores) for rows, _, stores in groups)), given)
         loads = {load.args[0] for load in walk([piece.store.value]) if load.op == "load"}
         wanted: set[Hashable] = set(_sums(piece.store)) or {piece.main and piece.main.args[0]}
         group = next((group for group in groups if group[0] == piece.rows and group[1] & wanted), None)
@@ -95,7 +110,30 @@ def loop_nests_of(found: Iterable[Piece]) -> list[LoopNest]:
     nests = [_sharing_loads(LoopNest(rows, tuple(stores))) for rows, _, stores in groups]
     if any(head != nest.rows[-1] for nest in nests for total in nest.reductions for head in total.args[2:]):
         raise Unsupported("its statistics span other axes than its results do")
+    if fault := next(filter(None, map(vectors.fault, nests)), None):
+        raise Unsupported(fault)
     return nests
+
+
+def _in_heads(piece: Piece, rows: tuple[Var, ...], stores: Sequence[Store]) -> Piece | None:
+    """Return a piece with no sum in the rows of `stores`, if those cut its row into heads and compute its value.
+
+    So a residual sum is stored by the program that normalises it and quantises it in blocks.
+    """
+    lanes, head = lanes_of(piece.store.place), rows[-1]
+    if piece.main is None or len(lanes) != 1 or len(rows) != len(piece.rows) + 1 or _sums(piece.store):
+        return None
+    outer, width = list(zip(piece.rows, rows, strict=False)), lanes[0].extent
+    if not (isinstance(head.extent, int) and isinstance(width, int) and width % head.extent == 0):
+        return None
+    known = {old: Index.of(new) for old, new in outer}
+    known[lanes[0]] = Index.of(head) * (width // head.extent) + Var(LANE, width // head.extent)
+    value = substitute(piece.store.value, known)
+    computed = walk((store.value for store in stores), lambda found: found.op not in REDUCTIONS)
+    if not all(same(old.extent, new.extent) for old, new in outer) or value.op == "load" or value not in computed:
+        return None
+    index = tuple(substitute(at, known) for at in piece.store.index)
+    return Piece(rows, Store(piece.store.tensor, index, value), substitute(piece.main, known))
 
 
 def _sums(store: Store) -> list[Value]:
@@ -104,7 +142,8 @@ def _sums(store: Store) -> list[Value]:
 
 def _sharing_loads(nest: LoopNest) -> LoopNest:
     """Each sum runs over the same runs of lanes as the stores do, if those cover it, so that a row is loaded once."""
-    outside = walk((store.value for store in nest.stores), lambda found: found.op not in REDUCTIONS)
+    stored = [*(store.value for store in nest.stores), *(each.args[0] for each in nest.values if each.op == VECTOR)]
+    outside = walk(stored, lambda found: found.op not in REDUCTIONS)
     loads, done = [load for load in outside if load.op == "load"], {}
 
     def rebuilt(part: Value) -> Value:
