@@ -1,4 +1,4 @@
-"""The encoder and the decoder of each convolutional autoencoder of diffusers, as workloads.
+"""The encoder and the decoder of the convolutional autoencoders of diffusers, as workloads.
 
 They have the published widths and a typical input, with one layer in each block and random weights.
 """
@@ -62,9 +62,9 @@ CLASSES: dict[str, tuple[dict[str, Any], tuple[int, ...] | None, list[tuple[int,
     "AutoencoderKLMiniMaxH3Image": (ONE | {"decoder_num_layers": 1}, FRAME, None),
     "AutoencoderKLMochi": ({"layers_per_block": (1,) * 5}, (1, 3, 7, 256, 256), [(1, 12, 2, 32, 32)]),
     "AutoencoderKLPH3Image": (ONE | {"decoder_num_layers": 1}, FRAME, None),
-    "AutoencoderKLPImageOSS": (ONE | {"decoder_num_layers": 1}, IMAGE, None),
+    "AutoencoderKLPImageOSS": (ONE | {"decoder_num_layers": 1}, FRAME, None),
     "AutoencoderKLQwenImage": (ONE_RESIDUAL, FRAME, [(1, 16, 1, 128, 128)]),
-    "AutoencoderKLQwenImage21": (ONE_RESIDUAL, (1, 4, 1, 1024, 1024), [(1, 64, 1, 64, 64)]),
+    "AutoencoderKLQwenImage21": (ONE_RESIDUAL, (1, 4, 1, 1024, 1024), None),
     "AutoencoderKLTemporalDecoder": (ENCODING | {"block_out_channels": WIDTHS}, None, [(4, 4, 72, 128), (1, 4)]),
     "AutoencoderKLWan": (ONE_RESIDUAL, (1, 3, 4, 480, 832), [(1, 16, 4, 60, 104)]),
     "AutoencoderOobleck": ({}, (1, 2, SOUND), [(1, 64, 128)]),

@@ -13,6 +13,7 @@ from .model import BARRIER, LAUNCH, Cost, Estimate
 
 TRUSTED = 0.5  # This share of the saved arithmetic counts, since the library may take a worse kernel for the new shape.
 WIDENING_SAVES = 1 / 3  # of the time, where the library has a slow kernel for a width
+MOST_EXTRA = 1 / 16  # of its results may be cut off, since a narrow convolution takes far longer than its arithmetic
 LEAST_DEPTH = 96 * 27  # A wider filter is known to pay if each result is a sum of at least this many products.
 # A summed filter is rounded once more. In every layer of a VAE that adds 14% to its error, where 10% is the bound.
 LAYERS_FOR_A_ROUNDING = 3
@@ -73,7 +74,9 @@ def estimate(found: Found, form: Form, rounds_too_often: bool) -> Estimate:
 
     floor = (numel(source(old)) + numel(old)) * result.itemsize
     gain = Cost(elements * result.itemsize, flops).work + LAUNCH * launches
-    drawback = _drawback(found, form) or (TOO_SMALL if gain <= 0 else ROUNDS_TOO_OFTEN if rounds_too_often else None)
+    drawback = _drawback(found, form, outputs) or (
+        TOO_SMALL if gain <= 0 else ROUNDS_TOO_OFTEN if rounds_too_often else None
+    )
     return Estimate(floor, Cost(max(gain, 0)), drawback=drawback, no_kernel=hardware.unsupported(result.device))
 
 
@@ -89,8 +92,10 @@ def _input_saving(found: Found, form: Form, inputs: int) -> tuple[int, int]:
     return shrunk + BARRIER * inputs, 1
 
 
-def _drawback(found: Found, form: Form) -> str | None:
+def _drawback(found: Found, form: Form, outputs: int) -> str | None:
     old = found.convolution
+    if form.computes_extra_results and outputs > (1 + MOST_EXTRA) * numel(old):
+        return "too many of its results would be cut off"
     if form.transposed and not transposes_well(found, form):
         return "only a transposed convolution can take this upsampling in, and that is not known to be fast here"
     if form.interleaves and form.groups > 1:

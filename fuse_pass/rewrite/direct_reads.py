@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from fuse_kernels import hardware
 from fuse_kernels.sizes import same
 from fuse_pass.cost.model import Cost, Estimate
 from fuse_pass.fusion import Site
@@ -27,7 +26,7 @@ class DirectReads(Site):
 
     def estimate(self) -> Estimate:
         moved = sum(numel(part.read) * fake(part.read).itemsize for part in self.parts)
-        return Estimate(moved, Cost(moved), no_kernel=hardware.unsupported(fake(self.parts[0].read).device))
+        return Estimate(moved, Cost(moved))
 
     def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
         self.views = [(part.read, _view(builder, part)) for part in self.parts]

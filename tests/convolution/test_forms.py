@@ -182,7 +182,7 @@ def test_a_one_sided_pad_becomes_the_librarys_own():
         return F.conv2d(F.pad(x, (0, 1, 0, 1)), w, stride=2).relu()
 
     assert_expected_inline(
-        rewritten(fn, randn(1, 8, 6, 6), filters(8, 8, 3, 3)).text,
+        rewritten(fn, randn(1, 8, 80, 80), filters(8, 8, 3, 3)).text,
         """\
 t0 = restride(in0, [0, 2, 3, 1])
 t1 = restride(in1, [0, 2, 3, 1])
@@ -349,6 +349,7 @@ POLICY = {
     "thrice": (lambda x, w: F.conv2d(doubled(x, 3.0), w, padding=1), (1, 256, 256, 256), (256, 256, 3, 3), (9, 0), "not known to be fast"),
     "awkward_width": (lambda x, w: F.conv3d(F.conv3d(x, w), w[:8]), (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (9, 0), "padded filter"),
     "awkward_width_at_the_end": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (9, 0), "peak memory"),
+    "few_causal_frames": (lambda x, w: F.conv3d(causal(x), w), (1, 96, 4, 256, 256), (3, 96, 3, 3, 3), (9, 0), "more zeros"),
     "awkward_width_elsewhere": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (8, 0), None),
     "awkward_width_of_one_tap": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 1, 1, 1), (9, 0), None),
 }  # fmt: skip

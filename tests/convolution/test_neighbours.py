@@ -283,3 +283,11 @@ def test_a_split_into_heads_is_no_shuffle(heads):
         return heads(F.conv1d(F.conv1d(x, w), wide).unflatten(1, (8, 4))).softmax(-1).sum()
 
     assert "permute" not in rewritten(fn, *lines(), filters(32, 8, 1, dtype=F16)).text.rpartition("convolution")[0]
+
+
+def test_a_norm_of_each_frame_takes_in_the_padding_of_a_single_frame():
+    def fn(x):
+        y = F.group_norm(x.transpose(1, 2).flatten(0, 1), 4).unflatten(0, (2, -1)).transpose(1, 2)
+        return F.pad(F.silu(y).flatten(1, 2), [1] * 4, "reflect")
+
+    assert rewritten(fn, randn(2, 8, 1, 4, 6)).work == ["group_norm"]

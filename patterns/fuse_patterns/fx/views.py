@@ -31,6 +31,11 @@ class View:
         assert self.kind == "reshape"
         return View("reshape", self.shape, self.given)
 
+    def plainest(self) -> "View":
+        """A permutation that moves only axes of size 1 is a reshape."""
+        others = [dim for dim in self.argument if not same(self.given[dim], 1)] if self.kind == "permute" else None
+        return View("reshape", self.given, self.shape) if others and others == sorted(others) else self
+
     def changes_nothing(self) -> bool:
         if self.kind == "permute":
             return self.argument == tuple(range(len(self.given)))

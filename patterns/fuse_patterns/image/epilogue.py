@@ -45,7 +45,7 @@ class Chain:
         """Return the chain with one more node, if that is a view, a cast, a scale or a shift."""
         longer = replace(self, end=user, nodes=self.nodes | {user}, length=self.length + 1)
         if view := view_of(user):
-            return replace(longer, views=simplified((view.inverse(), *self.views)))
+            return replace(longer, views=simplified((view.plainest().inverse(), *self.views)))
         step = arithmetic(user)
         if step is None or list(leaves(step)).count(self.end) != 1:
             return None
