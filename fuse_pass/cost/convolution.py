@@ -83,8 +83,8 @@ def estimate(found: Found, form: Form, rounds_too_often: bool) -> Estimate:
 def _input_saving(found: Found, form: Form, inputs: int) -> tuple[int, int]:
     """Return the elements that no longer go through memory in front of the convolution, and the launches."""
     old, small = found.convolution, memory_of(found.input.node)
-    if found.nodes == {old}:
-        return 0, 0
+    if found.nodes == {old}:  # Without some taps, its own padding may be uneven, and need a copy.
+        return (-BARRIER * inputs, -1) if form.pads else (0, 0)
     shrunk = BARRIER * (numel(source(old)) - inputs)
     computed = is_generated(small) or has_bias(small)
     if found.dtypes or form.pads or (computed and {*readers(small)} <= found.nodes):

@@ -350,6 +350,7 @@ POLICY = {
     "awkward_width": (lambda x, w: F.conv3d(F.conv3d(x, w), w[:8]), (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (9, 0), "padded filter"),
     "awkward_width_at_the_end": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (9, 0), "peak memory"),
     "few_causal_frames": (lambda x, w: F.conv3d(causal(x), w), (1, 96, 4, 256, 256), (3, 96, 3, 3, 3), (9, 0), "more zeros"),
+    "new_padded_copy": (lambda x, w: F.conv3d(x, w, stride=2, padding=1), (1, 32, 2, 64, 64), (32, 32, 3, 3, 3), (9, 0), "so small"),
     "awkward_width_elsewhere": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (8, 0), None),
     "awkward_width_of_one_tap": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 1, 1, 1), (9, 0), None),
 }  # fmt: skip
