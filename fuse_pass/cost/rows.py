@@ -10,15 +10,17 @@ from fuse_kernels.ir.nodes import LoopNest, lanes_of, walk
 from fuse_kernels.ops.rowwise import Rows
 from fuse_kernels.sizes import hint, same
 from fuse_pass.passes.channels_last import Layout
-from fuse_patterns.fx.nodes import dependents, fake, is_fusible, is_tensor, is_view, numel, users
+from fuse_patterns.fx.nodes import dependents, fake, is_fusible, is_tensor, is_view, memory_of, numel, source, users
 from fuse_patterns.matchers.rope import rotation_at
 from fuse_patterns.matchers.written_norms import row_norm
+from fuse_patterns.region.index_maps import SCATTERS
 from fuse_patterns.region.loop_nests import elements, stride
 from fuse_patterns.region.region import Region
 
 from .barriers import Kernel, destinations
 from .model import BARRIER, LAUNCH, LAUNCH_BOUND, Cost, Estimate, Slowness, element_bytes, too_slow
 
+MOST_SINGLE_STORES = 16
 INDUCTORS_WIDEST = 1024  # Inductor keeps a row of up to this many elements in registers.
 
 
@@ -38,6 +40,9 @@ def estimate(region: Region, op: Rows, layout: Layout) -> Estimate:
         drawback = "its rows do not lie along memory"
     if any(fake(end).ndim > 3 and _needs_a_transpose(end, layout) for end in region.ends):
         drawback = "its result would have to be transposed for a channels-last convolution"
+    only_pointwise = not (rotations or any(nest.reductions for nest in region.nests))
+    if only_pointwise and region.writes and all(is_fusible(_first_state(base)) for base in region.bases):
+        drawback = "Inductor updates these parts in the kernel that computes the whole tensor"
     transposed = [node for node in region.inputs if node in region.orders]
     # The library would read a matrix from memory too, so nothing is split off in front of one.
     matrices = {load.args[0] for nest in region.nests for load in nest.matrices}
@@ -69,6 +74,12 @@ def should_share_a_launch(first: Region, second: Region) -> bool:
     needed_together = not (first.ends and second.ends) or destinations(first.ends) & destinations(second.ends)
     small = 2 * math.prod(_largest_result(both)) <= LAUNCH_BOUND
     return all(is_view(node) or is_fusible(node) for node in moved) and bool(needed_together or small)
+
+
+def _first_state(node: Node) -> Node:
+    """Return the tensor before any part of it was assigned."""
+    node = memory_of(node)
+    return _first_state(source(node)) if node.target in SCATTERS else node
 
 
 def _needs_a_transpose(node: Node, layout: Layout) -> bool:
@@ -125,6 +136,8 @@ def _is_narrow(nest: LoopNest, rotates: bool) -> bool:
 def _drawback(nest: LoopNest) -> str | None:
     if nest.reductions and not resident(nest):
         return f"its rows are over {WIDEST_RESIDENT} wide, or of a symbolic width, so they would be read twice"
+    if sum(not lanes_of(store.place) for store in nest.stores) > MOST_SINGLE_STORES:
+        return "it would load and store a row value by value"
     head = nest.rows[-1]
     if not nest.across_heads and any(head not in total.free and hint(head.extent) > 8 for total in nest.reductions):
         return "its statistics would be computed again for each part of a row"

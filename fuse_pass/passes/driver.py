@@ -39,7 +39,7 @@ def run(graph: Graph, options: Options, training: bool, detailed: bool = True, b
     for fusion in options.all_fusions:
         driver.apply(fusion)
     driver.settle_layouts()
-    if has_our_op(graph):
+    if driver.builder.erased or has_our_op(graph):
         fresh_outputs.mark(graph)
     graph.lint()
     for miss, source in misses:

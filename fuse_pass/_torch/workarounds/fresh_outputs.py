@@ -1,4 +1,4 @@
-"""A result of the graph is kept out of the memory of another result, and of an input that the graph writes to.
+"""A result of the graph is kept out of the memory of another result, and of an input.
 
 Inductor drops a copy such as `cache.clone()` or `cache ** 1`, and afterwards makes the write in place. It then returns
 the input itself, which the next write changes, or one buffer for two results. Needed up to torch 2.16.
@@ -49,7 +49,8 @@ def keep_apart(graph: Graph) -> None:
     owners: dict[Node, str] = {}
     for memory, places in sharing.items():
         first = results[places[0]]
-        if _oldest_state(first) in written or owners.setdefault(memory_of(first), memory) != memory:
+        in_an_input = memory_of(first).op == "placeholder" or _oldest_state(first) in written
+        if in_an_input or owners.setdefault(memory_of(first), memory) != memory:
             views = [results[place] for place in places]
             ready = max([*views, *graph.find_nodes(op="placeholder")])
             with graph.inserting_before(ready.next):  # Any later, and the input might have been written again.

@@ -79,13 +79,10 @@ def _onwards(node: Node, passes: Callable[[Node], bool], depth: int = REACH) -> 
 
 def is_activation(node: Node) -> bool:
     """Return whether it is the step of a ReLU, a SiLU or a GELU that is not linear."""
-    return node.target is aten.relu.default or function_of(arithmetic(node)) in (
-        "silu",
-        "sigmoid",
-        "tanh",
-        "erf",
-        "exp",
-    )
+    function = function_of(arithmetic(node))
+    if function == "exp":  # A softmax has one too.
+        return all(user.target is not aten.sum.dim_IntList for user in users(node))
+    return node.target is aten.relu.default or function in ("silu", "sigmoid", "tanh", "erf")
 
 
 def _is_bound(node: Node, function: str) -> bool:

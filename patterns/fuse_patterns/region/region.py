@@ -149,6 +149,8 @@ class Region:
     def is_one_step(self) -> bool:
         """Return whether one op can read all of its inputs and supply all of them."""
         supplied = [*self.results, *(node for maximum in self.maxima for node in maximum.nodes)]
+        if any(comes_from(base, self.ends) for base in self.bases if self.ends):
+            return False
         return not self.hazards and can_wait(supplied, self.needs, self.place, gone=self.nodes)
 
     @property

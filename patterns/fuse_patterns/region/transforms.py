@@ -76,7 +76,7 @@ class Transform:
 
 def transform_after(start: Node, stop: Collection[Node]) -> Transform | None:
     """Return the transform that reads the values of `start`."""
-    found = _product(start) or _butterflies(start)
+    found = (_product(start) or _butterflies(start)) if numel(start) else None
     return found if found and found.nodes.isdisjoint(stop) else None
 
 
