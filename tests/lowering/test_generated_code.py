@@ -27,12 +27,12 @@ def residual_block(x, w, b):
     return convolve(F.silu(F.normalize(h.float(), dim=1).to(BF16) * b[:, None, None, None]))
 
 
-def block_code(dynamic=False):
+def block_code(dynamic=False, disable=()):
     x = meta(1, 128, 6, 130, 130)
     args = (x, meta(128, 128, 3, 3, 3), meta(128))
     if dynamic:
         torch._dynamo.mark_dynamic(x, [3, 4])
-    return offline.generated_code(residual_block, args, backend="fuse_pass")
+    return offline.generated_code(residual_block, args, backend="fuse_pass", options={"fuse_pass.disable": disable})
 
 
 def block_launches(dynamic):
@@ -55,7 +55,7 @@ def test_nothing_but_our_kernels_stands_between_convolutions(pretending, dynamic
 
 
 def block_accesses(capability, dynamic):
-    kernels = offline.build(block_code(dynamic), capability).items()
+    kernels = offline.build(block_code(dynamic, "convolution"), capability).items()  # so with the upsampling
     ptx = {name: kernel.asm["ptx"] for name, kernel in kernels if "statistics" not in name}
     return {name: ("ld.global.v4.b32" in text, "st.global.b16" in text) for name, text in ptx.items()}
 

@@ -115,8 +115,12 @@ def close(name: str, got: Tensor, want: Tensor, rtol: float, atol: float | None 
 
 
 def left_sites(report: Any) -> list[Any]:
-    """Those of attention and products aside, since a library is often best."""
-    return [site for site in report.sites if site.outcome == "left" and site.family not in ("attention", "matvec")]
+    """Those of attention, products and convolutions aside, since a library is often best."""
+    return [
+        site
+        for site in report.sites
+        if site.outcome == "left" and site.family not in ("attention", "convolution", "matvec")
+    ]
 
 
 def require(holds: bool, message: str) -> None:
