@@ -140,8 +140,9 @@ def _filter_along(weight: Tensor, dim: int, fold: Fold) -> Tensor:
     """Taps are summed in fp32. With phases, each entry is the sum of the taps that meet one position's copies."""
     wide, first, last = torch.promote_types(weight.dtype, torch.float32), fold.kept[0], fold.kept[-1]
     if fold.phases > 1:
-        inner = [0, 0] * (weight.ndim - 1 - dim)
-        shifted = (F.pad(weight.to(wide), [*inner, by, fold.phases - 1 - by]) for by in range(fold.phases))
+        extra = fold.phases - 1  # Newer releases would store a tensor that is padded at its far end alone.
+        padded = F.pad(weight.to(wide), [0, 0] * (weight.ndim - 1 - dim) + [extra, extra])
+        shifted = (padded.narrow(dim, by, len(fold.kept) + extra) for by in range(fold.phases))
         return functools.reduce(torch.add, shifted)
     if len(fold.kept) == fold.axis.taps:
         return weight
