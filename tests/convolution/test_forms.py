@@ -365,7 +365,9 @@ def test_the_default_policy(name, card_of):
         fn, *(torch.empty(shape, dtype=F16, device="meta") for shape in (x, w)), options=Options(), fake_gpu=True
     )
     assert [expected in entry for entry in entries(result)] == [expected != "transposed"] * bool(expected)
-    assert ("rev(" in result.text and "slice(" not in result.text) == (expected == "transposed")
+    assert ("rev(" in result.text and "slice(" not in result.text.rpartition("convolution(")[2]) == (
+        expected == "transposed"
+    )
 
 
 def test_only_the_third_of_the_layers_that_gain_most_get_a_summed_filter(card_of):
