@@ -96,7 +96,7 @@ def _forms(found: Found, folds: list[Fold]) -> Iterator[Form]:
 
 def _uses_its_input(found: Found, form: Form) -> bool:
     """A form that would only pad the tensor again as it was padded leaves that to the graph's own nodes."""
-    changed = any(len(fold.kept) < fold.axis.taps or fold.own > fold.axis.own for fold in form.folds)
+    changed = any(fold.is_shortened or fold.own > fold.axis.own for fold in form.folds)
     return changed or found.is_interpolated or found.nodes == {found.convolution}
 
 

@@ -33,6 +33,11 @@ class Fold:
         return plain((self.inputs + 2 * self.own - self.axis.dilation * (self.taps - 1) - 1) // self.axis.stride + 1)
 
     @property
+    def is_shortened(self) -> bool:
+        """Some taps are dropped or summed."""
+        return len(self.kept) < self.axis.taps
+
+    @property
     def is_even(self) -> bool:
         """All phases have as many taps. A zero in place of a tap would carry a NaN to results that never read it."""
         return (len(self.kept) - 1) % self.phases == 0

@@ -39,7 +39,7 @@ class Form:
 
     @property
     def sums_taps(self) -> bool:
-        return any(fold.phases > 1 or (fold.mode == "e" and len(fold.kept) < fold.axis.taps) for fold in self.folds)
+        return any(fold.phases > 1 or (fold.mode == "e" and fold.is_shortened) for fold in self.folds)
 
     @property
     def pads(self) -> bool:
@@ -144,7 +144,7 @@ def _filter_along(weight: Tensor, dim: int, fold: Fold) -> Tensor:
         padded = F.pad(weight.to(wide), [0, 0] * (weight.ndim - 1 - dim) + [extra, extra])
         shifted = (padded.narrow(dim, by, len(fold.kept) + extra) for by in range(fold.phases))
         return functools.reduce(torch.add, shifted)
-    if len(fold.kept) == fold.axis.taps:
+    if not fold.is_shortened:
         return weight
     if fold.mode == "z":
         return weight.narrow(dim, first, len(fold.kept))

@@ -50,14 +50,15 @@ class ConvolutionSite(Site):
         (new,) = (node for node in builder.made[first:] if node.target is aten.convolution.default)
         self.layout.replace(old, new)
         if form.interleaves or form.frames or escapes(old):
-            order = channels_last(fake(old).ndim) if new in self.layout.ours else dimension_order(fake(old))
-            result = builder.restride(old, result, dimension_order(fake(old)) if escapes(old) else order)
+            is_ours = new in self.layout.ours and not escapes(old)
+            order = channels_last(fake(old).ndim) if is_ours else dimension_order(fake(old))
+            result = builder.restride(old, result, order)
         return [(old, result)]
 
 
 def _description(found: Found, form: Form) -> str:
     """Return what is asked differently, in the user's terms. That is nothing for a form that changes nothing."""
-    shortened = {fold.mode for fold in form.folds if len(fold.kept) < fold.axis.taps}
+    shortened = {fold.mode for fold in form.folds if fold.is_shortened}
     parts = {
         "upsampling folded in": form.phases > 1,
         "in front of the upsampling": found.is_interpolated and (form.repeats or form.frames or form.phases == 1),

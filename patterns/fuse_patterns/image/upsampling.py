@@ -2,7 +2,6 @@
 
 import math
 import operator
-import struct
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
@@ -26,6 +25,7 @@ from fuse_patterns.fx.nodes import (
     source,
     without_noops,
 )
+from fuse_patterns.fx.plain_arithmetic import single
 from fuse_patterns.fx.pointwise import Operand
 from fuse_patterns.fx.views import RESHAPES, View, blocks, simplified
 
@@ -75,8 +75,7 @@ def _factor(index: Node, size: Any, new_size: Any, later_axes: int) -> int | Non
 
 def _floats_agree(factor: int, count: Any) -> bool:
     """The graph works in fp32, where `i * (1 / factor)` can land just under a whole number if the scale rounds down."""
-    (scale,) = struct.unpack("f", struct.pack("f", 1 / factor))
-    return Fraction(scale) >= Fraction(1, factor) and hint(count) < 2**20
+    return Fraction(single(1 / factor)) >= Fraction(1, factor) and hint(count) < 2**20
 
 
 def interpolated(node: Node) -> tuple[int, ...] | None:
