@@ -148,6 +148,17 @@ int8 = partial(quantised, "Int8WeightOnlyConfig")
 fp8 = partial(quantised, "Float8DynamicActivationFloat8WeightConfig")
 
 
+def fp8_rows(work: Workload) -> Workload:
+    """As a DiT is served: the blocks' products, with a scale for each row, in a CUDA graph."""
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    def in_a_block(module: nn.Module, name: str) -> bool:
+        return isinstance(module, nn.Linear) and "blocks" in name and "norm" not in name
+
+    quantize_(work.fn, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()), in_a_block)
+    return replace(work, cuda_graph=True)
+
+
 def deployed(deploy: Callable[[Workload], Workload], build: Build) -> Build:
     return lambda full: deploy(build(full))
 
@@ -166,5 +177,6 @@ DEPLOYMENTS = {
     "flux_offload": deployed(group_offload, flux),
     "qwen3_offload": deployed(offload, qwen3),
     "qwen3_decode_int8": deployed(int8, qwen3_decode),
-    "flux_fp8": deployed(fp8, flux),
+    "flux_fp8_per_tensor": deployed(fp8, flux),
+    "flux_fp8": deployed(fp8_rows, MODELS["flux"]),  # torchao turns Inductor's tuner on, which takes minutes
 }

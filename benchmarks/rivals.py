@@ -1,7 +1,9 @@
-"""What an expert would try beside stock Inductor: its tuner, Liger's kernels, and a channels-last model."""
+"""What an expert would try: Inductor's tuner, Liger's kernels, and a channels-last model with cuDNN's search."""
 
+import contextvars
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +18,8 @@ from benchmarks.subgraphs import SUBGRAPHS
 CHANNELS_LAST = "inductor@channels_last"
 LAYOUT_ALONE = "fuse_pass:fused_backend@layout"  # no rival: it tells the layout's share of our gain
 UNBROKEN = "fuse_pass:fused_backend@unchanged"  # nor this: Inductor on our graphs, where they break less than its own
-VAES = ("sdxl_vae", "sdxl_vae_dynamic", "wan_vae", "wan_vae_stream", "hunyuan_vae", "wan_vae_decode", "qwen_image_vae")
-VIDEO_VAES = VAES[2:]
+VIDEO_VAES = ("wan_vae", "wan_vae_stream", "hunyuan_vae", "wan_vae_decode", "qwen_image_vae", "vidtok")
+VAES = ("sdxl_vae", "sdxl_vae_dynamic", "movq", *VIDEO_VAES)
 
 
 def backends_for(name: str) -> list[str]:
@@ -40,6 +42,17 @@ def channels_last(work: Workload) -> Workload:
         if isinstance(part, torch.nn.Conv2d | torch.nn.Conv3d):
             part.weight.data = converted(part.weight.data)
     return replace(work, args=tree_map_only(Tensor, converted, work.args))
+
+
+def with_cudnn_search(call: Callable[[], Any]) -> Callable[[], Any]:
+    """Torch remembers cuDNN's choices for each thread, so in a thread of its own no other backend shares them."""
+    thread, searching = ThreadPoolExecutor(1), torch.backends.cudnn.flags
+
+    def searched() -> Any:
+        with searching(enabled=True, benchmark=True):
+            return call()
+
+    return lambda: thread.submit(contextvars.copy_context().run, searched).result()
 
 
 @functools.cache
