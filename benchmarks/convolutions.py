@@ -38,6 +38,12 @@ def layer(
 
 
 UPSAMPLED = [(1, 512, 128), (1, 512, 256), (1, 256, 512), (1, 64, 512), (2, 1280, 32), (8, 1280, 16), (8, 640, 32)]
+NARROW = [
+    ((1, 128, 1024, 1024), 3, 1),
+    ((1, 96, 6, 482, 834), 3, 0),
+    ((1, 128, 256, 256), 3, 1),
+    ((4, 512, 128, 128), 8, 1),
+]
 CONVOLUTIONS: dict[str, Callable[[bool], Workload]] = {
     **{
         f"upsampled_{batch}x{width}x{side}": partial(layer, doubled, (batch, width, side, side), width, padding=1)
@@ -49,6 +55,12 @@ CONVOLUTIONS: dict[str, Callable[[bool], Workload]] = {
     "one_frame_repeated": partial(layer, partial(causal, mode="replicate"), (1, 256, 1, 512, 512), 256),
     "even_zeros": partial(layer, lambda x: F.pad(x, (1, 1, 1, 1)), (1, 192, 6, 240, 416), 192),
     "one_sided_zeros": partial(layer, lambda x: F.pad(x, (0, 1, 0, 1)), (1, 128, 1024, 1024), 128, stride=2),
+    **{
+        f"narrow_{'x'.join(map(str, shape))}_to_{outputs}": partial(
+            layer, torch.positive, shape, outputs, padding=padding
+        )
+        for shape, outputs, padding in NARROW
+    },
     **{
         f"width_{width}": partial(layer, torch.positive, (1, 96, 6, 242, 418), width)
         for width in (3, 8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256, 288, 320, 384)

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 
 from fuse_kernels import hardware
-from fuse_kernels.sizes import Size, channels_last, hint, is_dense
+from fuse_kernels.ops.narrow_convolution import MOST_COLUMNS, columns
+from fuse_kernels.sizes import Size, channels_last, hint, is_dense, plain
 from fuse_pass.rewrite.convolution.form import Form
 from fuse_patterns.convolution.found import Found
 from fuse_patterns.fx.nodes import escapes, fake, has_bias, is_generated, memory_of, numel, readers, source
@@ -13,6 +14,7 @@ from .model import BARRIER, LAUNCH, Cost, Estimate
 
 TRUSTED = 0.5  # This share of the saved arithmetic counts, since the library may take a worse kernel for the new shape.
 WIDENING_SAVES = 1 / 3  # of the time, where the library has a slow kernel for a width
+NARROW_SAVES = 3  # passes over the input, at memory speed
 MOST_EXTRA = 1 / 16  # of its results may be cut off, since a narrow convolution takes far longer than its arithmetic
 LEAST_DEPTH = 96 * 27  # A wider filter is known to pay if each result is a sum of at least this many products.
 # A summed filter is rounded once more. In every layer of a VAE that adds 14% to its error, where 10% is the bound.
@@ -46,6 +48,17 @@ def idle_channels(found: Found, form: Form) -> int:
     return dict(_card(found).wider_filters).get(width, width) - width
 
 
+def is_narrow(found: Found, form: Form) -> bool:
+    """Return whether it is of the kind that our kernel is for: deep, with few outputs, and with inputs read often."""
+    weight = fake(found.convolution.args[1])
+    outputs, channels = map(plain, weight.shape[:2])
+    if not (isinstance(outputs, int) and isinstance(channels, int)) or form.phases > 1 or form.groups > 1:
+        return False
+    fits = weight.itemsize == 2 and all(fold.axis.stride == fold.axis.dilation == 1 for fold in form.asked)
+    fits &= form.asked[-1].taps > 1 and not form.asked[-1].is_shortened and columns(weight) <= MOST_COLUMNS
+    return fits and outputs <= 8 and channels >= 64 and channels % 8 == 0
+
+
 def _product(sizes: Iterable[Size]) -> int:
     return math.prod(map(hint, sizes))
 
@@ -60,7 +73,9 @@ def estimate(found: Found, form: Form, rounds_too_often: bool) -> Estimate:
     saved = products[0] - products[1]
     flops = 2 * (min(TRUSTED * saved, saved / TRUSTED) + WIDENING_SAVES * products[1] * bool(form.idle_channels))
 
-    elements, launches = _input_saving(found, form, _product([samples, channels, *(f.inputs for f in form.folds)]))
+    inputs = _product([samples, channels, *(fold.inputs for fold in form.folds)])
+    elements, launches = _input_saving(found, form, inputs)
+    elements += NARROW_SAVES * inputs * form.narrow
     joins_a_kernel = has_bias(old) or all(map(is_generated, readers(old)))
     if form.interleaves or form.frames or ((form.repeats or form.is_cut_out) and (escapes(old) or not joins_a_kernel)):
         elements, launches = elements - BARRIER * outputs, launches - 1
@@ -98,6 +113,8 @@ def _drawback(found: Found, form: Form, outputs: int) -> str | None:
         return "too many of its results would be cut off"
     if form.transposed and not transposes_well(found, form):
         return "only a transposed convolution can take this upsampling in, and that is not known to be fast here"
+    if form.narrow and outputs < _card(found).narrow_from * hint(fake(old).shape[1]):
+        return "our kernel for few outputs is not known to beat the library at this size on this card"
     if form.interleaves and form.groups > 1:
         return "with the upsampling folded in, its groups would take a slow kernel"
     if form.interleaves and numel(old) > numel(source(old)):

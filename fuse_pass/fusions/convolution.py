@@ -1,4 +1,4 @@
-"""The family convolution: one convolution that the library can be asked for in a cheaper way."""
+"""The family convolution: one convolution that can be asked for in a cheaper way."""
 
 import math
 from collections.abc import Iterator
@@ -41,9 +41,10 @@ def match(node: Node, context: Context) -> Site | None:
     return max(sites, key=_merit) if sites else declined
 
 
-def _merit(site: ConvolutionSite) -> tuple[bool, float]:
+def _merit(site: ConvolutionSite) -> tuple[bool, bool, float]:
+    """A folded upsampling beats our kernel on the enlarged tensor, by more than the arithmetic tells."""
     estimate = site.estimate()
-    return not estimate.drawback, estimate.saving.work
+    return not estimate.drawback, site.form.phases > 1, estimate.saving.work
 
 
 def _worth_a_rounding(graph: Graph, layout: Layout) -> set[Node]:
@@ -92,6 +93,8 @@ def _forms(found: Found, folds: list[Fold]) -> Iterator[Form]:
             yield replace(form, transposed=True)
         elif even:
             yield replace(form, idle_channels=costs.idle_channels(found, form))
+            if costs.is_narrow(found, form):
+                yield replace(form, narrow=True)
 
 
 def _uses_its_input(found: Found, form: Form) -> bool:

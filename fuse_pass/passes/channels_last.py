@@ -108,8 +108,11 @@ class Layout:
             self.all.add(convolution)
 
     def replace(self, old: Node, new: Node) -> None:
-        """A site has asked for a convolution in another form."""
-        self._add(new, self.may_change(old))
+        """A site has asked for a convolution in another form, or of a kernel that reads channels-last."""
+        if new.target is aten.convolution.default:
+            self._add(new, self.may_change(old))
+        else:
+            self.all.add(source(new))
         self.ours.discard(old)
         self.has_site = True
 

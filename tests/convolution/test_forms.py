@@ -83,24 +83,25 @@ def test_an_upsampling_with_zeros_around_it_is_a_transposed_convolution():
     assert_expected_inline(
         rewritten(fn, randn(1, 64, 3, 4), filters(64, 64, 3, 3), randn(64)).text,
         """\
-t0 = convert_element_type(in0, torch.float32)
-t1 = constant_pad_nd(t0, [0, 0, 1, 1], 0.0)
-t2 = slice(t1, 2, 0, 4)
-t3 = slice(t1, 2, 1, 5)
-t4 = add(t2, t3)
-t5 = constant_pad_nd(t4, [1, 1], 0.0)
-t6 = slice(t5, 3, 0, 4)
-t7 = slice(t5, 3, 1, 5)
-t8 = add(t6, t7)
-t9 = convert_element_type(t8, torch.bfloat16)
-t10 = rev(t9, [2, 3])
-t11 = permute(t10, [1, 0, 2, 3])
-t12 = restride(in1, [0, 2, 3, 1])
-t13 = restride(t11, [0, 2, 3, 1])
-t14 = convolution(t12, t13, in2)
-t15 = relu(t14)
-t16 = restride(t15, [0, 1, 2, 3])
-return t16""",
+t0 = rev(in0, [2])
+t1 = convert_element_type(t0, torch.float32)
+t2 = constant_pad_nd(t1, [0, 0, 1, 1], 0.0)
+t3 = slice(t2, 2, 0, 4)
+t4 = slice(t2, 2, 1, 5)
+t5 = add(t3, t4)
+t6 = rev(t5, [3])
+t7 = constant_pad_nd(t6, [1, 1], 0.0)
+t8 = slice(t7, 3, 0, 4)
+t9 = slice(t7, 3, 1, 5)
+t10 = add(t8, t9)
+t11 = convert_element_type(t10, torch.bfloat16)
+t12 = permute(t11, [1, 0, 2, 3])
+t13 = restride(in1, [0, 2, 3, 1])
+t14 = restride(t12, [0, 2, 3, 1])
+t15 = convolution(t13, t14, in2)
+t16 = relu(t15)
+t17 = restride(t16, [0, 1, 2, 3])
+return t17""",
     )
 
 
@@ -348,9 +349,9 @@ POLICY = {
     "grouped": (lambda x, w: upsampler(x, w, groups=2), (1, 256, 256, 256), (256, 128, 3, 3), (9, 0), "its groups"),
     "strided": (lambda x, w: upsampler(x, w, stride=2), (1, 256, 256, 256), (256, 256, 3, 3), (9, 0), "a stride"),
     "thrice": (lambda x, w: F.conv2d(doubled(x, 3.0), w, padding=1), (1, 256, 256, 256), (256, 256, 3, 3), (9, 0), "not known to be fast"),
-    "awkward_width": (lambda x, w: F.conv3d(F.conv3d(x, w), w[:8]), (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (9, 0), "padded filter"),
+    "awkward_width": (lambda x, w: F.conv3d(F.conv3d(x, w), w[:16]), (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (9, 0), "padded filter"),
     "awkward_width_at_the_end": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (9, 0), "peak memory"),
-    "few_causal_frames": (lambda x, w: F.conv3d(causal(x), w), (1, 96, 4, 256, 256), (3, 96, 3, 3, 3), (9, 0), "more zeros"),
+    "few_causal_frames": (lambda x, w: F.conv3d(causal(x), w), (1, 96, 4, 256, 256), (16, 96, 3, 3, 3), (9, 0), "more zeros"),
     "new_padded_copy": (lambda x, w: F.conv3d(x, w, stride=2, padding=1), (1, 32, 2, 64, 64), (32, 32, 3, 3, 3), (9, 0), "so small"),
     "awkward_width_elsewhere": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (8, 0), None),
     "awkward_width_of_one_tap": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 1, 1, 1), (9, 0), None),

@@ -291,3 +291,18 @@ def test_a_norm_of_each_frame_takes_in_the_padding_of_a_single_frame():
         return F.pad(F.silu(y).flatten(1, 2), [1] * 4, "reflect")
 
     assert rewritten(fn, randn(2, 8, 1, 4, 6)).work == ["group_norm"]
+
+
+def kept_frames():
+    def fn(x, w):
+        padded = behind_first_frame(F.silu(F.group_norm(F.conv3d(x, w), 4)))
+        return F.conv3d(padded, w).sum(), padded
+
+    return fn, (randn(1, 64, 6, 34, 34), filters(64, 64, 3, 3, 3))
+
+
+@pytest.mark.slow
+def test_the_copy_that_transposes_a_result_of_ours_is_tiled(pretending):
+    code = pretending(code_of, kept_frames, (), True)
+    written = re.search(r"fuse_pass_fill_border\w+\.run\((\w+)", code)[1]
+    assert re.search(rf"triton_poi\w+\.run\({written}, \w+, 64, 6144,", code)

@@ -19,6 +19,7 @@ from fuse_pass.options import FAMILIES
 from tests.support import offline
 from tests.support.attention import ATTENTIONS, summary_of
 from tests.support.calls import CALLS, LAST4, group_norm, image, l2
+from tests.support.convolving import NARROW
 from tests.support.direct import arguments, for_keys, q_and_k, residual_arguments, rope_arguments, rotation_arguments
 from tests.support.generated import code_of
 from tests.support.products import named
@@ -80,6 +81,15 @@ def image_op(name):
         return IMAGE_OPS[name]().op
 
 
+def narrow_op(name):
+    with torch.device("meta"):
+        return NARROW[name]()
+
+
+def narrow_targets(name):
+    return [targets(offline.build_direct(narrow_op(name), card)) for card in CARDS]
+
+
 def image_targets(name):
     return [targets(offline.build_direct(image_op(name), card)) for card in CARDS]
 
@@ -130,6 +140,7 @@ def matvec_targets(name):
     + [(row_targets, name) for name in ROW_SITES]
     + [(direct_targets, name) for name in DIRECT]
     + [(attention_targets, name) for name in LARGEST_TILES]
+    + [(narrow_targets, "widest")]
     + [(matvec_targets, name) for name in ("clamped_and_packed", "experts", "fp8")],
 )
 def test_it_builds_for_every_card(pretending, build, name):
@@ -144,12 +155,13 @@ def image_kernels():
     called = {name for function in functions for name in function.__code__.co_names}
     launched = {launch.kernel.__name__ for name in IMAGE_OPS for launch in image_op(name).plan(132).launches}
     launched |= {launch.kernel.__name__ for op in attention_ops("decoding_slopes") for launch in op.plan(132).launches}
+    launched |= {launch.kernel.__name__ for launch in narrow_op("image").plan(132).launches}
     return {function.__name__ for function in functions} - called, launched
 
 
 def test_no_kernel_family_or_direct_function_is_left_out(pretending):
     written, launched = pretending(image_kernels)
     assert written == launched - {"_channel_norm", "_pointwise"}  # Those two are generated.
-    assert {"attention", "matvec", "norm_act", *ROW_SITES.values()} == set(FAMILIES) - {"convolution"}  # It has none.
+    assert {"attention", "convolution", "matvec", "norm_act", *ROW_SITES.values()} == set(FAMILIES)
     launch_nothing = {"available", "H3_VAE_OPERATOR_TABLE", "H3VAEOperatorSet", "resolve_h3_vae_operators"}
     assert {*launch_nothing, *DIRECT} == set(fuse_kernels.__all__)

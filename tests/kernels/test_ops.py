@@ -14,6 +14,7 @@ from fuse_kernels.ops.matvec import Matvec
 from fuse_kernels.ops.restride import restride
 from tests.support.attention import ATTENTIONS, band
 from tests.support.calls import BF16, CALLS, F16, F32, LAST4, ROW_CALLS, group_norm, image
+from tests.support.convolving import NARROW
 
 PRODUCT = """y0 = empty(fp32, [2, 5], [0, 1])
 for i, h in rows(2, 5):
@@ -24,6 +25,7 @@ CHECKED = ROW_CALLS | {
 CHECKED |= {
     "attention": ATTENTIONS["decoding_tiled_sinks"],
     "matvec": lambda: Matvec("test", [torch.randn(2, 8), torch.randn(5, 8)], PRODUCT, []),
+    "narrow_convolution": NARROW["image"],
     "visible_blocks": lambda: VisibleBlocks(band(40, 70), -1e9, 16, 32),
 }
 

@@ -171,3 +171,16 @@ def test_a_row_is_divided_with_eagers_bits():
     torch.testing.assert_close(got[~tiny], want[~tiny], rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(got, want, rtol=1e-6, atol=1e-37, equal_nan=True)
     assert torch.equal(got.signbit()[want == 0], want.signbit()[want == 0])
+
+
+@pytest.mark.gpu
+def test_a_row_is_divided_by_a_power_of_two_with_eagers_bits():
+    y = torch.arange(-130.5, 131, device="cuda")[:, None]
+    y[:3, 0] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    y = y[(y[:, 0] > -127) | ~y[:, 0].isfinite()]
+    x = torch.randn(len(y), 128, device="cuda") * y.nan_to_num(0, 0, 0).clamp(-90, 120).exp2()
+    x[:, :4] = torch.tensor([0.0, torch.inf, -torch.inf, torch.nan])
+    program = f"y0 = empty(fp32, [{len(y)}, 128], [0, 1])\nfor h in rows({len(y)}):\n    y0[h, j128] = x0[h, j128] / exp2(ceil(x1[h, 0]))"
+    torch.testing.assert_close(
+        Rows("divide", [x, y], program, [])()[0], x / y.ceil().exp2(), rtol=0, atol=0, equal_nan=True
+    )

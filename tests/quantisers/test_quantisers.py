@@ -17,7 +17,7 @@ from tests.support import emulation, offline
 from tests.support.generated import code_of, seeded
 from tests.support.graphs import rewriting, rewritten
 from tests.support.rows import assert_same_bytes, both_ways, only_kernels
-from tests.support.serving import FP8, by_reciprocal, largest
+from tests.support.serving import FP8, as_on_a_cpu, by_reciprocal, largest
 
 WIDTH = 256
 
@@ -137,7 +137,7 @@ def test_behind_other_sites(site, quantiser, kernels):
 @pytest.mark.once
 def test_an_activation_and_a_cat_are_read_once(kernels):
     assert_expected_inline(
-        checked(*layer("gelu", "torchao_rows"), kernels).text,
+        as_on_a_cpu(checked(*layer("gelu", "torchao_rows"), kernels).text),
         """\
 t0 = swiglu(in0, in1):
     y0 = empty(fp32, [6, 1], [0, 1])
@@ -157,7 +157,7 @@ return t0.1, t0""",
 @pytest.mark.once
 def test_blocks_share_one_pass_with_the_residual_sum(kernels):
     assert_expected_inline(
-        checked(*layer("modulated", "torchao_blocks"), kernels).text,
+        as_on_a_cpu(checked(*layer("modulated", "torchao_blocks"), kernels).text),
         """\
 t0 = gated_residual(in0, in1, in2):
     y0 = empty(bf16, [2, 3, 256], [0, 1, 2])

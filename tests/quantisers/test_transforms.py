@@ -14,7 +14,7 @@ from tests.support import emulation, offline
 from tests.support.generated import code_of, seeded
 from tests.support.graphs import rewriting, rewritten
 from tests.support.rows import assert_same_bytes, both_ways, stored
-from tests.support.serving import FP8, by_reciprocal, power_of_two
+from tests.support.serving import FP8, as_on_a_cpu, by_reciprocal, power_of_two
 from tests.support.transforms import batched_indexer
 
 WHOLE = "norm + rotation + transform + fp8 + cache write"
@@ -27,7 +27,7 @@ def assert_one_op(result, absorbed=WHOLE):
 
 def test_a_product_with_a_matrix(kernels):
     assert_expected_inline(
-        stored(*batched_indexer("linear"), kernels).text,
+        as_on_a_cpu(stored(*batched_indexer("linear"), kernels).text),
         """\
 t0 = indexer_k(in2, in3, in4, in5, in6, in7) into [in0, in1]:
     for i0, h in rows(2, 5):
@@ -55,7 +55,7 @@ return """,
 
 def test_butterflies_behind_pairs_of_neighbours(kernels):
     assert_expected_inline(
-        stored(*batched_indexer("in_fp32", "neighbours", 16), kernels).text,
+        as_on_a_cpu(stored(*batched_indexer("in_fp32", "neighbours", 16), kernels).text),
         """\
 t0 = indexer_k(in2, in3, in4, in5, in6) into [in0, in1]:
     for i0, h in rows(2, 5):

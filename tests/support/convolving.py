@@ -6,10 +6,27 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.models import BF16
+from fuse_kernels.ops.narrow_convolution import NarrowConvolution
 
 
 def filters(*shape, dtype=BF16):
     return (torch.randn(shape) / torch.Size(shape[1:]).numel() ** 0.5).to(dtype)
+
+
+def narrow(shape, outputs, taps, padding, dtype=BF16, biased=True):
+    x, weight = torch.randn(shape).to(dtype), filters(outputs, shape[1], *taps, dtype=dtype)
+    last = (tensor.movedim(1, -1).contiguous().movedim(-1, 1) for tensor in (x, weight))
+    return NarrowConvolution(*last, torch.randn(2 * outputs).to(dtype)[::2] if biased else None, list(padding))
+
+
+NARROW = {
+    "image": lambda: narrow((2, 96, 11, 35), 3, (3, 3), (1, 1)),
+    "video": lambda: narrow((1, 64, 4, 10, 33), 3, (3, 3, 3), (0, 0, 0), torch.float16),
+    "sound": lambda: narrow((2, 72, 600), 2, (7,), (3,), biased=False),
+    "widest": lambda: narrow((1, 128, 3, 9, 31), 8, (3, 3, 4), (1, 0, 2)),
+    "one_position": lambda: narrow((1, 8, 1, 1), 1, (3, 3), (1, 1)),
+    "longest_filter": lambda: narrow((1, 8, 2, 300), 1, (1, 32), (0, 5)),
+}
 
 
 def doubled(x, factors=2.0, mode="nearest"):

@@ -51,6 +51,11 @@ def largest(k):
     return k.abs().amax(-1, keepdim=True)
 
 
+def as_on_a_cpu(text):
+    """On a GPU, eager multiplies by the reciprocal of a number that it is to divide by, and so does the graph."""
+    return text.replace(f"* {1 / 448}", "/ 448.0")
+
+
 def divided(k):
     scale = largest(k).clamp(min=1e-4) / 448.0
     return (k / scale).clamp(-448.0, 448.0).to(FP8), scale

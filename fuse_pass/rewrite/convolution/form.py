@@ -3,13 +3,16 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fuse_kernels.ops.narrow_convolution import NarrowConvolution
 from fuse_kernels.ops.pad_border import MODES
+from fuse_kernels.ops.restride import restride
+from fuse_kernels.sizes import channels_last
 from fuse_patterns.convolution.found import Axis
 
 from .folds import Fold
@@ -22,6 +25,7 @@ class Form:
     frames: Axis | None = None  # The batch has frames, which are repeated behind the convolution.
     transposed: bool = False  # A transposed convolution computes the phases, and interleaves them as it writes.
     idle_channels: int = 0  # The filter gets this many outputs more, which nothing reads.
+    narrow: bool = False  # Our kernel for a handful of outputs stands in for the library.
 
     @property
     def is_flat(self) -> bool:
@@ -85,10 +89,11 @@ class Form:
         x, channels = _padded(x, self.folds), weight.shape[0]
         inner_bias = None if self.is_cut_out or self.interleaves else bias
         for dim, fold in enumerate(self.folds, 2):
-            weight = _filter_along(weight, dim, fold)
+            weight = _filter_along(weight, dim, fold, self.transposed)
         if self.is_flat:
             x, weight = x.squeeze(2), weight.squeeze(2)
-        y = (self._transposed if self.transposed else self._in_phases)(x, weight.to(x.dtype), inner_bias)
+        convolve = self._narrow if self.narrow else self._transposed if self.transposed else self._in_phases
+        y = convolve(x, weight.to(x.dtype), inner_bias)
         y = y[:, :channels] if self.idle_channels else y
         y = _repeated(y.unsqueeze(2) if self.is_flat else y, [1, 1, *(fold.repeats for fold in self.folds)])
         y = _cropped(y, [(0, 0), (0, 0), *self.crops])
@@ -97,11 +102,14 @@ class Form:
             y = _cropped(videos, [(0, 0), (self.frames.skipped, 0)]).flatten(0, 1)
         return y if bias is inner_bias else y + bias.view(-1, *[1] * len(self.folds))  # type: ignore[union-attr]
 
+    def _narrow(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        x, weight = (restride(tensor, channels_last(x.ndim)) for tensor in (x, weight))
+        return NarrowConvolution(x, weight, bias, [fold.own for fold in self.asked])()[0]
+
     def _transposed(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         count = len(self.asked)
-        weight = weight.flip(*range(2, 2 + count)).transpose(0, 1)
         strides, cuts = [fold.phases for fold in self.asked], list(map(_cut, self.asked))
-        return torch.convolution(x, weight, bias, strides, cuts, [1] * count, True, [0] * count, 1)
+        return torch.convolution(x, weight.transpose(0, 1), bias, strides, cuts, [1] * count, True, [0] * count, 1)
 
     def _in_phases(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The library's output channels are (group, phase along each axis, channel of the group)."""
@@ -136,8 +144,11 @@ def _padded(x: Tensor, folds: Sequence[Fold]) -> Tensor:
     return x
 
 
-def _filter_along(weight: Tensor, dim: int, fold: Fold) -> Tensor:
+def _filter_along(weight: Tensor, dim: int, fold: Fold, flipped: bool) -> Tensor:
     """Taps are summed in fp32. With phases, each entry is the sum of the taps that meet one position's copies."""
+    if flipped:  # Behind the sums, a flip would have Inductor store them in fp32.
+        kept = range(fold.axis.taps - fold.kept.stop, fold.axis.taps - fold.kept.start)
+        weight, fold = weight.flip(dim), replace(fold, kept=kept)
     wide, first, last = torch.promote_types(weight.dtype, torch.float32), fold.kept[0], fold.kept[-1]
     if fold.phases > 1:
         extra = fold.phases - 1  # Newer releases would store a tensor that is padded at its far end alone.

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 from torch.fx import Node
 
+from fuse_kernels.ops.narrow_convolution import NarrowConvolution
 from fuse_kernels.sizes import Size, channels_last, dimension_order
 from fuse_pass._torch import fx_graph
 from fuse_pass.cost import convolution as costs
@@ -17,6 +18,8 @@ from fuse_patterns.convolution.found import Found
 from fuse_patterns.fx.nodes import PAD_MODES, aten, escapes, fake
 
 from .form import Form
+
+CONVOLVING = (aten.convolution.default, NarrowConvolution.overload)
 
 
 class ConvolutionSite(Site):
@@ -47,7 +50,7 @@ class ConvolutionSite(Site):
         traced, inputs = fx_graph.traced_call(convolved, (small, *old.args[1:3], frames), {}, whole=PAD_MODES)
         traced.eliminate_dead_code()
         result = builder.inline(old, traced, inputs)
-        (new,) = (node for node in builder.made[first:] if node.target is aten.convolution.default)
+        (new,) = (node for node in builder.made[first:] if node.target in CONVOLVING)
         self.layout.replace(old, new)
         if form.interleaves or form.frames or escapes(old):
             is_ours = new in self.layout.ours and not escapes(old)
@@ -67,5 +70,6 @@ def _description(found: Found, form: Form) -> str:
         "2-D": form.is_flat and shortened,
         "its own padding": any(fold.own > fold.axis.own and fold.phases == 1 for fold in form.folds),
         "padded filter": form.idle_channels,
+        "our kernel for few outputs": form.narrow,
     }
     return " + ".join(name for name, present in parts.items() if present)

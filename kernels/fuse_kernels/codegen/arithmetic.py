@@ -152,6 +152,8 @@ class Arithmetic:
         texts = [self.typed(arg, dtype) for arg in args]
         if dtype.itemsize == 2:
             return self.let(f"packed({PACKED.index(op)}, {', '.join(texts)})")
+        if op == "div" and args[1].op == "exp2" and args[1].args[0].op == "ceil":
+            return self.let(f"divided({', '.join(texts)}, True)")
         return self.let(PRIMITIVES[op].triton.format(*texts) + f".to({TYPES[dtype]})" * (op in COMPARISONS))
 
     def _on_vectors(self, op: str, first: Value, second: Any, dtype: torch.dtype) -> str:

@@ -125,7 +125,7 @@ def product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def divided(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+def divided(x: tl.tensor, y: tl.tensor, BY_POWER_OF_TWO: tl.constexpr = False) -> tl.tensor:
     """With the bits of `div_rn` unless `x` or the result is below 2^-100, and without its call, which costs registers.
 
     A product with the refined reciprocal needs one correction by its exact remainder. A row shares that reciprocal.
@@ -136,8 +136,11 @@ def divided(x: tl.tensor, y: tl.tensor) -> tl.tensor:
         factor = tl.where(tl.abs(y) < 2.0**-64, 2.0**64, tl.where(tl.abs(y) > 2.0**64, 2.0**-8, 1.0))
         x, minus_y = x * factor, y * (factor * -1.0)  # so that the reciprocal is a normal number
         reciprocal = tl.inline_asm_elementwise(RECIPROCAL, "=f,f", [minus_y], tl.float32, is_pure=True, pack=1)
-        operands = [x, minus_y, reciprocal]
-        return tl.inline_asm_elementwise(CORRECTED, "=f,f,f,f", operands, tl.float32, is_pure=True, pack=1)
+        if BY_POWER_OF_TWO:
+            return product(x, reciprocal)
+        else:
+            operands = [x, minus_y, reciprocal]
+            return tl.inline_asm_elementwise(CORRECTED, "=f,f,f,f", operands, tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
