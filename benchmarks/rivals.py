@@ -22,6 +22,11 @@ VIDEO_VAES = ("wan_vae", "wan_vae_stream", "hunyuan_vae", "wan_vae_decode", "qwe
 VAES = ("sdxl_vae", "sdxl_vae_dynamic", "movq", *VIDEO_VAES)
 
 
+def stock_for(name: str) -> str:
+    """Return the backend that a speed-up is over."""
+    return "inductor"
+
+
 def backends_for(name: str) -> list[str]:
     rivals = {"inductor@tuned": SUBGRAPHS, "liger": LIGER, CHANNELS_LAST: VAES}
     parts = {UNBROKEN: ["wan_vae_decode"], LAYOUT_ALONE: VIDEO_VAES}

@@ -6,9 +6,10 @@ import statistics
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -65,11 +66,23 @@ def timed(call: Call, cuda_graph: bool, flush: Tensor | None, before: Call = lam
     return on_the_host if flush is None else on_the_gpu
 
 
-def medians(samplers: Mapping[str, Sampler], samples: int = SAMPLES) -> dict[str, float]:
+def interleaved(samplers: Mapping[str, Sampler], samples: int = SAMPLES) -> dict[str, list[float]]:
     """They take turns in a changing order, so that neither a drifting clock nor a predecessor favours one."""
     orders = (random.Random(seed).sample(list(samplers), len(samplers)) for seed in range(samples))
     rounds = [{name: samplers[name]() for name in order} for order in orders]
-    return {name: statistics.median(each[name] for each in rounds) for name in samplers}
+    return {name: [each[name] for each in rounds] for name in samplers}
+
+
+def medians(samplers: Mapping[str, Sampler], samples: int = SAMPLES) -> dict[str, float]:
+    return {name: statistics.median(times) for name, times in interleaved(samplers, samples).items()}
+
+
+def interval(slow: Sequence[float], fast: Sequence[float]) -> tuple[float, float]:
+    """Return a 95% confidence interval for the ratio of two medians. The bootstrap draws whole interleaved rounds."""
+    drawn = numpy.random.default_rng(0).integers(len(slow), size=(2000, len(slow)))
+    over, under = (numpy.median(numpy.asarray(times)[drawn], axis=1) for times in (slow, fast))
+    low, high = numpy.quantile(over / under, [0.025, 0.975])
+    return float(low), float(high)
 
 
 def kernels(call: Call, repeats: int = 3) -> Row:
