@@ -67,6 +67,8 @@ class StandalonePass(FusePass):
 
     def __call__(self, graph: Graph) -> None:
         training = hooks.is_partitioning()
+        if self.options.verify and settings.makes_a_package():
+            raise ValueError("verify runs in Python, so it cannot be part of an AOTInductor package")
         if self.options.force or recording() or has_supported_device(graph):
             report = self._fused_or_untouched(graph, training)
             if training and not self.options.force:  # A norm whose statistics are saved is not recomposed, or found.

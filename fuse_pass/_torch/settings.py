@@ -84,10 +84,17 @@ def inductor_prefers_channels_last(graph: Graph, training: bool) -> bool:
     return GraphLowering.decide_layout_opt(graph.owning_module, is_inference=not training)
 
 
+def generates_cpp() -> bool:
+    return config.cpp_wrapper
+
+
+def makes_a_package() -> bool:
+    """Return whether AOTInductor is compiling. Its code runs with no Python, so it can call no op of ours."""
+    return V.aot_compilation is True
+
+
 def why_not_without_backend() -> str | None:
     """Only this process has our lowerings. The backend keeps Inductor's work here, which the pass alone cannot."""
-    if V.aot_compilation is True:
-        return "AOTInductor is not supported"
     modes = sys.modules[compile_fx.__module__]
     if modes.fx_compile_mode is not modes.FxCompileMode.NORMAL:
         return "TORCHINDUCTOR_FX_COMPILE_MODE sends the graph elsewhere, so it needs backend='fuse_pass'"

@@ -134,6 +134,8 @@ class _Driver:
             return INEXACT
         if isinstance(estimate := site.estimate(), str):
             return Decision(False, estimate)
+        if estimate.no_kernel and settings.makes_a_package():  # The op's reference cannot stand in, even if forced.
+            return Decision(False, estimate.no_kernel)
         if not self.claimed.isdisjoint(site.claims):
             return Decision(False, "it is part of another site")
         needs_backward = not (site.differentiable or self.differentiated.isdisjoint(site.nodes))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fuse_kernels.sizes import cdiv, hint
-from fuse_pass._torch import fx_graph
+from fuse_kernels.sizes import cdiv, hint, same
+from fuse_pass._torch import fx_graph, settings
 from fuse_pass.cost import attention as costs
 from fuse_pass.cost.model import Estimate
 from fuse_pass.fusion import Site
@@ -27,7 +27,9 @@ class WideSite(Site):
         self.found, self.nodes = found, found.nodes
         self.parts = cdiv(costs.SCORE_BYTES * math.prod(map(hint, found.shape)), max(room, 1))
 
-    def estimate(self) -> Estimate:
+    def estimate(self) -> Estimate | str:
+        if settings.generates_cpp() and not same(math.prod(self.found.shape[:2]), 1):
+            return "Inductor's C++ wrapper has no batched product with a result in fp32 under torch 2.11"
         return costs.estimate(self.found, None, costs.drawback_of_products(self.found, self.parts))
 
     def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
@@ -49,8 +51,7 @@ def in_parts(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float,
     step = 8 * cdiv(queries, 8 * parts) if parts > 1 else 0
     results = []
     for rows in [slice(start, start + step) for start in range(0, queries, step)] if step else [slice(None)]:
-        products = torch.bmm(q[:, rows], k.mT, torch.float32) if q.is_cuda else q[:, rows].float() @ k.mT.float()
-        scores = products.unflatten(0, leading) * scale
+        scores = _in_fp32(q[:, rows], k.mT).unflatten(0, leading) * scale
         if bias is None:
             weights = scores.softmax(3)
         else:  # A row with every key hidden gives zeros, as in the library.
@@ -59,3 +60,9 @@ def in_parts(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float,
             weights = powers / powers.sum(3, keepdim=True).clamp(min=1)
         results.append(torch.bmm(weights.flatten(0, 1).to(v.dtype), v))
     return torch.cat(results, 1).unflatten(0, leading)
+
+
+def _in_fp32(a: Tensor, b: Tensor) -> Tensor:
+    if not a.is_cuda:
+        return a.float() @ b.float()
+    return torch.mm(a[0], b[0], torch.float32)[None] if same(a.shape[0], 1) else torch.bmm(a, b, torch.float32)
