@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from fuse_kernels._torch.write_order import never_inline
+from fuse_kernels.ops.accumulate import accumulate
 from fuse_patterns.fx.nodes import aten
 
 from . import imports
@@ -105,7 +106,7 @@ def dying_arguments() -> list[Any]:
     uses.
     """
     node: Any = V.graph.current_node
-    products = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+    products = (aten.mm.default, aten.addmm.default, aten.bmm.default, accumulate)
     given = [leaf for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, Node)]
     last_use = [each for each in given if list(each.users) == [node] and given.count(each) == 1]
     return [
@@ -115,6 +116,22 @@ def dying_arguments() -> list[Any]:
         if each.target is aten.convolution.default
         or (each.target in products and isinstance(V.graph.env[each].data.data, ir.ExternKernelOut))
     ]
+
+
+def accumulated(partial: Any, x: Any, weight: Any) -> Any:
+    """Return `partial + x @ weight`, in the memory of `partial` if that is a library's result with no other use.
+
+    Inductor's own fallback would keep what `addmm_` returns, and so that memory, until the graph ends.
+    """
+    if V.graph.cpp_wrapper or not any(partial is buffer for buffer in dying_arguments()):
+        return lowering.lowerings[aten.addmm.default](partial, x, weight)
+    inputs: Any = ir.ExternKernel.unwrap_storage([settled(buffer, [0, 1]) for buffer in (partial, x, weight)])
+    nothing = ir.NoneLayout(device=partial.get_device())
+    call = ir.MutatingFirstArgExternKernel(None, nothing, inputs, op_overload=aten.addmm_.default)
+    V.graph.mark_buffer_mutated(partial.get_name())
+    call.name = V.graph.register_buffer(call)
+    V.graph.register_operation(call)
+    return partial
 
 
 def is_steady(buffer: Any) -> bool:

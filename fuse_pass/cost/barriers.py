@@ -46,7 +46,7 @@ class Kernel:
         computed = [node for node in set(map(memory_of, self.inputs)) if is_generated(node) or has_bias(node)]
         split_off = [node for node in computed if self.nodes.issuperset(self._consumers(node))]
         split_off += [node for node in self.transposed if node not in split_off]
-        following = readers if self.any_order else lambda end: readers(end, _reorders)
+        following = readers if self.any_order else lambda end: readers(end, reorders)
         feeding = [end for end in self.ends if all(map(is_generated, set(following(end)) - self.nodes))]
         read_again = [end for end in self.ends if end not in feeding and self._is_read_at_once(end)]
         if len(feeding) < len(self.results):  # A kernel runs anyway, and a later one would compute these again.
@@ -85,7 +85,7 @@ def _only_copies(node: Node) -> bool:
     return is_move(node) or node.target in PAD_MODES or node.target is aten.copy_.default
 
 
-def _reorders(noop: Node) -> bool:
+def reorders(noop: Node) -> bool:
     """Return whether it is a copy into another memory order, which takes a kernel."""
     copies = noop.target is aten.clone.default and "memory_format" in noop.kwargs
     return copies and not has_strides(fake(noop), fake(source(noop)).stride())

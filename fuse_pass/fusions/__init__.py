@@ -4,6 +4,7 @@ from .attention import ATTENTIONS
 from .attention_masks import SHARED_MASKS
 from .convolution import CONVOLUTIONS
 from .counters import COUNTERS
+from .epilogue import EPILOGUES
 from .matvec import MATVECS
 from .norm_act import NORM_ACT
 from .qk_norm_rope import ROTATED, UNROTATED
@@ -19,6 +20,7 @@ FUSIONS = (
     DISABLED_CORES,
     MATVECS,
     RESIDUAL_STREAM,
+    EPILOGUES,
     SHARED_MASKS,
     COUNTERS,
     UPSAMPLE,

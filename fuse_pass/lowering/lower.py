@@ -12,6 +12,7 @@ import torch
 
 from fuse_kernels import hardware
 from fuse_kernels.op import OPS, Op
+from fuse_kernels.ops.accumulate import accumulate
 from fuse_kernels.ops.restride import restride
 from fuse_pass._torch import inductor_ir, tensor_meta
 
@@ -71,5 +72,6 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
 @functools.cache
 def register() -> None:
     inductor_ir.register_lowering(restride, inductor_ir.with_order)
+    inductor_ir.register_lowering(accumulate, inductor_ir.accumulated)
     for kind in OPS.values():
         inductor_ir.register_lowering(kind.overload, functools.partial(_lower, kind))

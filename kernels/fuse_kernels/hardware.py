@@ -21,6 +21,7 @@ class Card:
     matvec_bytes: tuple[float, ...] = ()  # of weights, up to which our product beats the library at 1, 2, ... rows
     skips_inserted_zeros: bool = False  # whether cuDNN's transposed 2-D convolutions are known to do no idle work
     wider_filters: tuple[tuple[int, int], ...] = ()  # 3-D output widths that cuDNN runs badly, each with a faster one
+    gelu_epilogue: bool = False  # whether cuBLASLt's product with a GELU is known to beat two kernels
 
 
 CARDS = (
@@ -38,6 +39,7 @@ CARDS = (
         matvec_bytes=(math.inf, math.inf, 2**24, 2**24),
         skips_inserted_zeros=True,
         wider_filters=((96, 128),),
+        gelu_epilogue=True,
     ),
     Card((10, 0), fp8=True, early_launch=True, shared_memory=232448),
     Card((10, 3), fp8=True, early_launch=True, shared_memory=232448),

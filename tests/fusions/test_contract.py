@@ -68,6 +68,11 @@ EXAMPLES = {
     "rms_norm": Example(rms, lambda x: x * torch.rsqrt(x.abs().mean(-1, True)), [(6, 64)]),
     "swiglu": Example(swiglu, lambda g, u: F.silu(g) * u, [(6, 64)] * 2),
     "matvec": Example(lambda x, w: F.linear(x, w).relu(), lambda x, w: F.linear(x, w.softmax(0)), [(2, 64), (40, 64)]),
+    "epilogue": Example(
+        lambda x, w, bias: F.gelu(F.linear(rms(x), w, bias), approximate="tanh"),
+        lambda x, w, bias: F.gelu(F.linear(rms(x), w, bias)),
+        [(20, 64), (40, 64), (40,)],
+    ),
     "masks": Example(
         two_layers, lambda q, bias: two_layers(q, bias, alike=False), [(2, 3, 16, 64), (16, 16)], "masks: 1"
     ),

@@ -119,7 +119,7 @@ def left_sites(report: Any) -> list[Any]:
     return [
         site
         for site in report.sites
-        if site.outcome == "left" and site.family not in ("attention", "convolution", "matvec")
+        if site.outcome == "left" and site.family not in ("attention", "convolution", "matvec", "epilogue")
     ]
 
 

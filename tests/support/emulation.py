@@ -26,6 +26,7 @@ EDITS = {
     r"\b(libdevice|tl_math)\.": "MATH.",
     r"torch\.cuda\.(_DeviceGuard|set_device)\(0\)|get_raw_stream\(0\)": "torch.no_grad()",
     r"extern_kernels\.convolution": "convolution",
+    r"torch\.ops\.aten\._addmm_activation\.default(?=\()": "with_gelu",
     r"device\(type='cuda', index=0\)|'cuda:0'": "'cpu'",
 }
 
@@ -64,9 +65,16 @@ def convolution(x, weight, bias, **options):
     return result.to(x.dtype).clone(memory_format=cudnn_memory_format(x, weight))
 
 
+def with_gelu(bias, x, weight, use_gelu):
+    """As on a GPU. The CPU's operator has the GELU with erf."""
+    wide = torch.addmm(bias.float(), x.float(), weight.float())
+    return torch.nn.functional.gelu(wide, approximate="tanh").to(x.dtype)
+
+
 def backend_running(code):
     """A `torch.compile` backend for the function that `code` was generated from."""
     for pattern, replacement in EDITS.items():
         code = re.sub(pattern, replacement, code, flags=re.M | re.S)
-    call = execute(code, Launcher=Launcher, MATH=MATH, convolution=convolution, empty_strided_cuda=poisoned)["call"]
+    libraries = {"convolution": convolution, "with_gelu": with_gelu}
+    call = execute(code, Launcher=Launcher, MATH=MATH, empty_strided_cuda=poisoned, **libraries)["call"]
     return lambda *_, **__: lambda *args: call(list(args))

@@ -26,7 +26,7 @@ GENERATED = {
     *(aten.native_layer_norm, aten._fused_rms_norm, aten.native_group_norm, aten.cumsum, prims.rev),
 }
 SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default}
-TAKE_ANY_STRIDES = ("_unsafe_", "_to_copy", "_fused_rms_norm", "_adaptive_avg_pool")  # though private
+TAKE_ANY_STRIDES = ("_unsafe_", "_to_copy", "_fused_rms_norm", "_adaptive_avg_pool", "_addmm_")  # though private
 WHOLE_COPIES = (aten.copy.default, aten.slice_scatter.default)  # if their source fills the result
 NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
 
