@@ -1,6 +1,7 @@
 """Where the library's product with a GELU in its epilogue beats a product and a kernel of Inductor's."""
 
 import torch
+from torch.fx import Node
 
 from fuse_kernels import hardware
 from fuse_kernels.sizes import is_dense, same, starts_at_a_vector
@@ -23,17 +24,23 @@ def estimate(found: GeluProduct, joined: Joined | None) -> Estimate:
     return Estimate(floor, saving, drawback=drawback, no_kernel=hardware.unsupported(result.device))
 
 
-def _misfit(found: GeluProduct, joined: Joined | None) -> str | None:
-    following = [] if joined else list(readers(found.result, reorders))
+def runs_anyway(result: Node) -> str | None:
+    """Return why a kernel would still pass over the GELU's result, so that the epilogue saves nothing."""
+    following = list(readers(result, reorders))
     if any(node.target is aten.cat.default for node in following):
         return "its GELU writes straight into a cat, which the library cannot"
     if any(map(is_generated, following)):
-        return "Inductor computes the GELU in the kernel of the step behind it, which would still run"
+        return "its GELU shares the kernel of the step behind it, which would still run"
+    return None
+
+
+def _misfit(found: GeluProduct, joined: Joined | None) -> str | None:
     if not is_dense(bias := fake(found.bias), range(bias.ndim)):
         return "its bias is not contiguous, so torch would run the GELU as a kernel of its own"
-    operands = [*factors(found.product), *([joined.other, factors(joined.product)[1]] if joined else [])]
-    widths = [*fake(operands[1]).shape, *([fake(joined.other).shape[-1], *fake(operands[3]).shape] if joined else [])]
-    aligned = all(starts_at_a_vector(fake(node)) for node in (found.bias, *operands))
+    weights = [factors(site.product)[1] for site in (found, joined) if site]
+    widths = [width for weight in weights for width in fake(weight).shape]
+    widths += [fake(joined.other).shape[-1]] if joined else []
+    aligned = all(starts_at_a_vector(fake(node)) for node in (found.bias, factors(found.product)[0], *weights))
     if not (aligned and all(same(width % VECTOR, 0) for width in widths)):
         return "its operands' rows are not known to start at multiples of 16 bytes, as the library's fast kernels need"
     return None

@@ -39,7 +39,10 @@ def match(node: Node, context: Context) -> Site | None:
         return Declined("torch has an epilogue only for a plain product with a bias of its dtype", [node], GELU)
     # In fp16 a part of a sum could overflow where the whole does not.
     joined = joined_after(found.result) if fake(node).dtype == torch.bfloat16 else None
-    return EpilogueSite(found, joined if joined and joined.nodes.isdisjoint(context.claimed) else None)
+    if joined and joined.nodes.isdisjoint(context.claimed):
+        return EpilogueSite(found, joined)
+    reason = costs.runs_anyway(found.result)  # The families that follow may then take the GELU in.
+    return Declined(reason, [node], GELU) if reason else EpilogueSite(found, None)
 
 
 def _has_a_bias(found: GeluProduct) -> bool:

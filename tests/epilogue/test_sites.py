@@ -13,6 +13,7 @@ from tests.support.checking import BF16, F16, F32, Trap, check
 from tests.support.graphs import FORCE, rewriting, rewritten
 from tests.support.mlps import activated, block_operands, gelu, layer, new_gelu, operands, single_block
 
+DEFAULT = Options()
 SPELLINGS = {
     "operator": activated,
     "new": lambda *args: new_gelu(F.linear(*args)),
@@ -22,7 +23,7 @@ SPELLINGS = {
     "in_fp32": lambda *args: new_gelu(F.linear(*args).float()).to(args[0].dtype),
     "dropout": lambda *args: F.dropout(gelu(F.dropout(F.linear(*args), training=False)), training=False),
     "bias_apart": lambda x, w, bias: gelu(bias.view(1, 1, -1) + x @ w.T),
-    "reshaped": lambda *args: gelu(F.linear(*args).unflatten(-1, (4, -1))),
+    "reshaped": lambda *args: gelu(F.linear(*args).view(2, 24, 4, -1)),
 }
 OTHER_FUNCTIONS = {
     "erf": F.gelu,
@@ -51,7 +52,7 @@ def entries(report):
 
 @pytest.fixture
 def decided(card_of):
-    def on_a_card(fn, *args, options=Options(), capability=(9, 0)):
+    def on_a_card(fn, *args, options=DEFAULT, capability=(9, 0)):
         card_of(capability)
         return rewritten(fn, *args, options=options, fake_gpu=True)
 
@@ -60,7 +61,9 @@ def decided(card_of):
 
 def test_the_graph_of_an_mlp(decided):
     result = decided(lambda x, w, bias, down: activated(x, w, bias) @ down, *operands(), randn(128, 64))
-    assert_expected_inline(result.text, """\
+    assert_expected_inline(
+        result.text,
+        """\
 t0 = view(in0, [48, 64])
 t1 = permute(in1, [1, 0])
 t2 = _addmm_activation(in2, t0, t1, use_gelu=True)
@@ -68,11 +71,14 @@ t3 = reshape(t2, [2, 24, 128])
 t4 = reshape(t3, [48, 128])
 t5 = mm(t4, in3)
 t6 = view(t5, [2, 24, 64])
-return t6""")
+return t6""",
+    )
 
 
 def test_the_graph_of_a_cat(decided):
-    assert_expected_inline(decided(single_block, *block_operands(), options=FORCE).text, """\
+    assert_expected_inline(
+        decided(single_block, *block_operands(), options=FORCE).text,
+        """\
 t0 = view(in0, [48, 64])
 t1 = permute(in1, [1, 0])
 t2 = _addmm_activation(in2, t0, t1, use_gelu=True)
@@ -82,7 +88,8 @@ t5 = slice(t3, 0, 64)
 t6 = addmm(in5, in4, t4)
 t7 = accumulate(t6, t2, t5)
 t8 = reshape(t7, [2, 24, 64])
-return t8""")
+return t8""",
+    )
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -137,7 +144,7 @@ def test_any_other_cat_stays(name):
         return F.linear(rows, down.repeat(1, 2)[:, : rows.shape[-1]]), whole if name == "returned" else None
 
     result = rewritten(fn, *block_operands(dtype=F16 if name == "fp16" else BF16))
-    assert [site.absorbed for site in entries(result.report)] == ["product + GELU"]
+    assert [site.outcome for site in entries(result.report)] == ["left"]
 
 
 @pytest.mark.parametrize("name", OTHER_FUNCTIONS)
@@ -157,13 +164,14 @@ def test_fp32_and_a_few_rows_are_no_site(decided):
         assert [site.family for site in decided(activated, *operands(rows)).report.sites] == ["matvec"]
 
 
-def test_a_quantiser_keeps_its_activation(decided):
+@pytest.mark.parametrize("force", [False, True])
+def test_a_quantiser_keeps_its_activation(force, decided):
     def fn(*args):
         g = activated(*args).float()
         scale = g.abs().amax(-1, True) / 448
         return (g / scale).to(torch.float8_e4m3fn), scale
 
-    assert decided(fn, *operands(2048, 64, 4096)).report.fused == {"swiglu": 1}
+    assert decided(fn, *operands(2048, 64, 4096), options=Options(force=force)).report.fused == {"swiglu": 1}
 
 
 def test_an_unmeasured_card_and_exact_leave_it(decided):
@@ -184,7 +192,7 @@ def test_gradients_leave_it():
 def test_other_row_counts_need_no_new_graph(standalone, device):
     def fn(x, w, bias, attended, down, down_bias):
         y = single_block(x, w, bias, attended, down, down_bias)
-        return new_gelu(F.linear(y, w, bias))
+        return y, new_gelu(F.linear(x, w, -bias))
 
     calls = [block_operands(rows) for rows in (24, 37, 3)]
     for args in calls:

@@ -69,8 +69,8 @@ EXAMPLES = {
     "swiglu": Example(swiglu, lambda g, u: F.silu(g) * u, [(6, 64)] * 2),
     "matvec": Example(lambda x, w: F.linear(x, w).relu(), lambda x, w: F.linear(x, w.softmax(0)), [(2, 64), (40, 64)]),
     "epilogue": Example(
-        lambda x, w, bias: F.gelu(F.linear(rms(x), w, bias), approximate="tanh"),
-        lambda x, w, bias: F.gelu(F.linear(rms(x), w, bias)),
+        lambda x, w, bias: F.gelu(F.linear(F.rms_norm(x, (64,)), w, bias), approximate="tanh"),
+        lambda x, w, bias: F.gelu(F.linear(F.rms_norm(x, (64,)), w, bias)),
         [(20, 64), (40, 64), (40,)],
     ),
     "masks": Example(

@@ -15,7 +15,7 @@ from fuse_patterns.fx.views import RESHAPES
 
 LINEAR = (aten.mm.default, aten.addmm.default)
 LONGEST = 32  # nodes that depend on the pre-activation alone, casts included
-POINTS = (-300.0, -9.0, -3.5, -2.7, -1.9, -1.1, -0.4, 0.0, 0.3, 0.8, 1.5, 2.2, 3.1, 7.0, 300.0)
+POINTS: tuple[float, ...] = (-300.0, -9.0, -3.5, -2.7, -1.9, -1.1, -0.4, 0.0, 0.3, 0.8, 1.5, 2.2, 3.1, 7.0, 300.0)
 TOLERANCE = 2e-5  # This lets constants of five digits pass. The GELU with erf is twenty times as far off.
 
 
