@@ -4,6 +4,7 @@ from .attention import ATTENTIONS
 from .attention_masks import SHARED_MASKS
 from .convolution import CONVOLUTIONS
 from .counters import COUNTERS
+from .epilogue import EPILOGUES
 from .matvec import MATVECS
 from .norm_act import NORM_ACT
 from .qk_norm_rope import ROTATED, UNROTATED
@@ -18,6 +19,7 @@ FUSIONS = (
     UNROTATED,
     DISABLED_CORES,
     MATVECS,
+    EPILOGUES,
     RESIDUAL_STREAM,
     SHARED_MASKS,
     COUNTERS,

@@ -22,6 +22,7 @@ class Card:
     skips_inserted_zeros: bool = False  # whether cuDNN's transposed 2-D convolutions are known to do no idle work
     wider_filters: tuple[tuple[int, int], ...] = ()  # 3-D output widths that cuDNN runs badly, each with a faster one
     narrow_from: float = math.inf  # positions, from which our convolution with few outputs beats the library
+    gelu_epilogue: bool = False  # whether cuBLASLt's product with a GELU is known to beat two kernels
 
 
 CARDS = (
@@ -40,6 +41,7 @@ CARDS = (
         skips_inserted_zeros=True,
         wider_filters=((96, 128),),
         narrow_from=2**16,
+        gelu_epilogue=True,
     ),
     Card((10, 0), fp8=True, early_launch=True, shared_memory=232448),
     Card((10, 3), fp8=True, early_launch=True, shared_memory=232448),
