@@ -16,21 +16,12 @@ from benchmarks.models import Workload
 from benchmarks.subgraphs import SUBGRAPHS
 
 CHANNELS_LAST = "inductor@channels_last"
-LAYOUT_ALONE = "fuse_pass:fused_backend@layout"  # no rival: it tells the layout's share of our gain
-UNBROKEN = "fuse_pass:fused_backend@unchanged"  # nor this: Inductor on our graphs, where they break less than its own
-VIDEO_VAES = ("wan_vae", "wan_vae_stream", "hunyuan_vae", "wan_vae_decode", "qwen_image_vae", "vidtok")
-VAES = ("sdxl_vae", "sdxl_vae_dynamic", "movq", *VIDEO_VAES)
-
-
-def stock_for(name: str) -> str:
-    """Return the backend that a speed-up is over."""
-    return "inductor"
+VAES = ("qwen_image_vae", "sdxl_vae", "sdxl_vae_dynamic", "wan_vae", "wan_vae_stream", "hunyuan_vae", "vidtok", "movq")
 
 
 def backends_for(name: str) -> list[str]:
     rivals = {"inductor@tuned": SUBGRAPHS, "liger": LIGER, CHANNELS_LAST: VAES}
-    parts = {UNBROKEN: ["wan_vae_decode"], LAYOUT_ALONE: VIDEO_VAES}
-    return [backend for backend, names in (rivals | parts).items() if name in names]
+    return [backend for backend, names in rivals.items() if name in names]
 
 
 def channels_last(work: Workload) -> Workload:

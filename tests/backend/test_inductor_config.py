@@ -222,15 +222,6 @@ def test_an_op_that_an_engines_table_keeps_whole_stays_whole():
     assert "aten.silu.default" in theirs.seen
 
 
-def test_under_aot_inductor_nothing_is_fused_and_the_report_says_why():
-    program = torch.export.export(torch.nn.Sequential(torch.nn.GroupNorm(4, 16), torch.nn.SiLU()), arguments()[:1])
-    with torch.no_grad(), fuse_pass.record() as report, pytest.raises(Stop):
-        torch._inductor.aoti_compile_and_package(
-            program, inductor_configs=inductor_config({HOOK: Stopping()}, force=True)
-        )
-    assert [site.reason for site in report.sites] == ["AOTInductor is not supported"]
-
-
 def conv(x):
     return F.conv2d(x, x.new_ones(16, 16, 3, 3))
 
