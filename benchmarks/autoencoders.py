@@ -83,7 +83,14 @@ def _workload(name: str, part: str, shapes: list[tuple[int, ...]], full: bool) -
     for module in net.modules():  # Dynamo would break the graph at a flag that NumPy has computed.
         vars(module).update({key: bool(flag) for key, flag in vars(module).items() if isinstance(flag, numpy.bool_)})
     frames = {"num_frames": shapes[0][0]} if len(shapes) > 1 else {}
-    return Workload(getattr(net, part).to(torch.get_default_device()), tuple(randn(*shape) for shape in shapes), frames)
+    module = getattr(net, part).to(torch.get_default_device())
+
+    def afresh(*args: Any) -> Any:
+        net._clear_conv_cache()  # which would make this call the next part of a video
+        return module(*args)
+
+    fn = afresh if hasattr(net, "_clear_conv_cache") else module
+    return Workload(fn, tuple(randn(*shape) for shape in shapes), frames, module=module)
 
 
 AUTOENCODERS: dict[str, Callable[[bool], Workload]] = {

@@ -16,7 +16,9 @@ TRUSTED = 0.5  # This share of the saved arithmetic counts, since the library ma
 WIDENING_SAVES = 1 / 3  # of the time, where the library has a slow kernel for a width
 NARROW_SAVES = 3  # passes over the input, at memory speed
 MOST_EXTRA = 1 / 16  # of its results may be cut off, since a narrow convolution takes far longer than its arithmetic
-LEAST_DEPTH = 96 * 27  # A wider filter is known to pay if each result is a sum of at least this many products.
+SLOW_INPUTS, SLOW_TAPS = range(48, 97), 27  # The library's slow kernel for a width comes only with these.
+LARGE_FRAME = 2**16  # positions, from which the library's own padding can slow a 3-D convolution by up to 30%
+SHORTEST_ROW = 16  # positions. Our kernel's tile has rows of 32.
 # A summed filter is rounded once more. In every layer of a VAE that adds 14% to its error, where 10% is the bound.
 LAYERS_FOR_A_ROUNDING = 3
 ROUNDS_TOO_OFTEN = "its summed filter would be rounded again, which only the third of the layers that gain most may be"
@@ -40,8 +42,8 @@ def transposes_well(found: Found, form: Form) -> bool:
 def idle_channels(found: Found, form: Form) -> int:
     """Return how many outputs the filter needs more, for the library to take a fast kernel."""
     weight = fake(found.convolution.args[1])
-    depth = hint(weight.shape[1]) * math.prod(fold.taps for fold in form.folds)
-    if len(form.asked) < 3 or weight.itemsize != 2 or form.groups > 1 or depth < LEAST_DEPTH:
+    is_slow = hint(weight.shape[1]) in SLOW_INPUTS and math.prod(fold.taps for fold in form.folds) >= SLOW_TAPS
+    if len(form.asked) < 3 or weight.itemsize != 2 or form.groups > 1 or not is_slow:
         return 0
     if form.phases > 1 or form.repeats or not isinstance(width := weight.shape[0], int):
         return 0
@@ -113,8 +115,13 @@ def _drawback(found: Found, form: Form, outputs: int) -> str | None:
         return "too many of its results would be cut off"
     if form.transposed and not transposes_well(found, form):
         return "only a transposed convolution can take this upsampling in, and that is not known to be fast here"
-    if form.narrow and outputs < _card(found).narrow_from * hint(fake(old).shape[1]):
+    width, row = hint(fake(old).shape[1]), hint(fake(old).shape[-1])
+    if form.narrow and (outputs < _card(found).narrow_from * width or row < SHORTEST_ROW):
         return "our kernel for few outputs is not known to beat the library at this size on this card"
+    if len(form.asked) == 3 and form.phases == 1 and not form.narrow and _product(fake(old).shape[3:]) >= LARGE_FRAME:
+        frames, *planes = (fold.own > fold.axis.own for fold in form.folds)
+        if frames or (any(planes) and width <= 128):
+            return "on frames so large, the library is slower with a padding of its own"
     if form.interleaves and form.groups > 1:
         return "with the upsampling folded in, its groups would take a slow kernel"
     if form.interleaves and numel(old) > numel(source(old)):

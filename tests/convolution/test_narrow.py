@@ -140,6 +140,7 @@ LARGE, FILTER = (1, 128, 512, 512), (3, 128, 3, 3)
 POLICY = {
     "decoder": (LARGE, FILTER, {}, F16, (9, 0), "fused"),
     "small": ((1, 128, 32, 32), FILTER, {}, F16, (9, 0), "not known to beat"),
+    "short_rows": ((4096, 128, 6, 6), FILTER, {}, F16, (9, 0), "not known to beat"),
     "another_card": (LARGE, FILTER, {}, F16, (8, 0), "not known to beat"),
     "fp32": (LARGE, FILTER, {}, F32, (9, 0), None),
     "many_outputs": (LARGE, (16, 128, 3, 3), {}, F16, (9, 0), None),

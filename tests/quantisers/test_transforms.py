@@ -8,6 +8,7 @@ from expecttest import assert_expected_inline
 from benchmarks.models import randn
 from benchmarks.row_shapes import ROW_SHAPES, butterflies, hadamard_matrix
 from benchmarks.subgraphs import F32
+from fuse_kernels.codegen import tiling
 from fuse_kernels.ops.rowwise import Rows
 from fuse_pass.options import Options
 from tests.support import emulation, offline
@@ -100,6 +101,12 @@ def test_large_and_small_tiles_keep_a_row_of_zeros(name, batch, tokens, width, k
     with both_ways(card=1):
         assert_same_bytes(fn, [arg.to(kernels) for arg in args], backend)
     assert_one_op(result)
+
+
+@pytest.mark.once
+def test_the_large_tile_of_many_butterflies(kernels, monkeypatch):
+    monkeypatch.setattr(tiling, "MANY_BUTTERFLIES", 0)
+    assert_one_op(stored(*batched_indexer("in_fp32", width=128, tokens=37), kernels))
 
 
 @pytest.mark.once

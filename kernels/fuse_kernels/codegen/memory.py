@@ -63,7 +63,7 @@ class Memory:
         self.row_mask: str | None = None
         self.rows = self._rows(row, slot)
         self.top = len(source.lines) if tiling.early_loads and tiling.chunks != "looped" else None
-        self.vector = self._vector()
+        self.vector = tiling.vector or self._vector()
 
     def _vector(self) -> int:
         """Return the lanes of one thread. With as many in every access, no value has to move between threads."""

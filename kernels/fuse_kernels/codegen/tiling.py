@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from fuse_kernels.ir.nodes import ELEMENT, LoopNest, Var, lanes_of
+from fuse_kernels.ir.nodes import BUTTERFLY, ELEMENT, LoopNest, Var, lanes_of
 from fuse_kernels.sizes import Size, cdiv, hint, power_of_two, size_key
 
 from .aten_exact.orders import ORDERS
@@ -15,6 +15,7 @@ WIDEST_RESIDENT = 32768  # elements of a row that a program keeps in registers
 SMALLEST_TILE = 1024  # elements; a card cannot start smaller programs as fast as memory serves them
 NARROW = 256  # lanes; rows up to this width share a warp
 MATRIX_ROWS = 16  # A warp takes this many rows through the tensor cores at once.
+MANY_BUTTERFLIES = 2**22  # elements, which fill a card with tiles four times the usual size
 Chunks: TypeAlias = Literal["held", "looped", "spread"]
 
 
@@ -33,6 +34,7 @@ class Tiling:
     chunks: Chunks = "held"
     early_loads: bool = True  # issue every load before any arithmetic, which costs registers
     few: bool = False  # whether the launch is so small that only its latency counts
+    vector: int | None = None  # the lanes of one thread, where they do not follow from the accesses
 
     def outer(self, nest: LoopNest) -> tuple[Var, ...]:
         """Return the row variables that are constant within a program."""
@@ -166,7 +168,11 @@ def tiling_for(nest: LoopNest, warps: int, few: bool) -> Tiling:
         return Tiling(rows, lanes, warps, len(nest.rows) > 1, chunks, early)
     rows = min(rows, power_of_two(math.prod(hint(var.extent) for var in nest.rows)))
     if nest.matrices:  # Each program reads the whole matrix, so it takes many rows.
-        return Tiling(MATRIX_ROWS * (1 if few else warps), lanes, warps, len(nest.rows) > 1, chunks, early, few)
+        return Tiling(MATRIX_ROWS * (1 if few else warps), lanes, warps, len(nest.rows) > 1, chunks, few, few)
+    mixes = width <= NARROW and any(value.op == BUTTERFLY for value in nest.values)
+    if mixes and math.prod(hint(var.extent) for var in nest.rows) * width >= MANY_BUTTERFLIES:
+        # Arithmetic bounds it, and with fewer threads to a row, fewer values cross between them.
+        return Tiling(8 * vectors // power_of_two(width), lanes, warps, len(nest.rows) > 1, chunks, False, vector=8)
     fitting = _block([heads], max(rows // 2, 1), rows)
     flat = len(nest.rows) > 1 and (2 * fitting < rows or cdiv(heads, fitting) * fitting > 1.25 * heads)
     return Tiling(rows if flat else fitting, lanes, warps, flat, chunks, early, few)
