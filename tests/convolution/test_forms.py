@@ -355,7 +355,7 @@ POLICY = {
     "new_padded_copy": (lambda x, w: F.conv3d(x, w, stride=2, padding=1), (1, 32, 2, 64, 64), (32, 32, 3, 3, 3), (9, 0), "so small"),
     "awkward_width_elsewhere": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 3, 3, 3), (8, 0), None),
     "awkward_width_behind_a_wider_one": (lambda x, w: F.conv3d(x, w).sum(), (1, 192, 6, 256, 256), (96, 192, 3, 3, 3), (9, 0), None),
-    "another_awkward_width": (lambda x, w: F.conv3d(F.conv3d(x, w), w[:16].repeat(1, 2, 1, 1, 1)[:, :80]), (1, 64, 6, 256, 256), (80, 64, 3, 3, 3), (9, 0), "padded filter"),
+    "another_awkward_width": (lambda x, w: F.conv3d(F.conv3d(x, w).relu(), w[:16].repeat(1, 2, 1, 1, 1)[:, :80]), (1, 64, 6, 256, 256), (80, 64, 3, 3, 3), (9, 0), "padded filter"),
     "zeros_around_large_frames": (lambda x, w: F.conv3d(F.pad(x, [1] * 4), w), (1, 128, 6, 256, 256), (128, 128, 3, 3, 3), (9, 0), "slower with a padding"),
     "zeros_around_small_frames": (lambda x, w: F.conv3d(F.pad(x, [1] * 4), w), (1, 128, 6, 64, 64), (128, 128, 3, 3, 3), (9, 0), "its own padding"),
     "awkward_width_of_one_tap": (F.conv3d, (1, 96, 6, 256, 256), (96, 96, 1, 1, 1), (9, 0), None),
