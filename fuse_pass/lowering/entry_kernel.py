@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
 from fuse_kernels.codegen.jit import define, remember
 from fuse_kernels.plan import Launch
+from fuse_kernels.toolchain import tl, triton
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from . import toolchain
+
 
 @dataclass(frozen=True)
 class Card:
@@ -67,6 +69,8 @@ def unsupported(device: torch.device) -> str | None:
         return f"no supported GPU: the tensors are on {device.type}"
     if torch.version.hip:
         return "no supported GPU: the kernels are not built for ROCm"
+    if toolchain.UNUSABLE:
+        return f"no supported GPU: {toolchain.UNUSABLE}"
     try:
         capability = torch.cuda.get_device_capability(device)
     except (RuntimeError, AssertionError) as error:  # fake tensors, with no driver or a build for CPUs

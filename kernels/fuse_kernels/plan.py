@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from . import hardware
 from .sizes import Size
+from .toolchain import tl
 
 # Triton's default depends on its release. Where a rounding matters, the kernels keep it by inline PTX.
 TRITON_OPTIONS = {"enable_fp_fusion": True}

@@ -4,9 +4,8 @@ Inductor copies a kernel's source together with the globals that it names, so th
 """
 
 import torch
-import triton
-import triton.language as tl
-from triton.language.extra import libdevice
+
+from fuse_kernels.toolchain import libdevice, tl, triton
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 ROUND_BF16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")  # a bf16 above 16 zero bits is its own fp32

@@ -5,8 +5,7 @@ import linecache
 from collections.abc import Mapping
 from typing import Any
 
-import triton
-import triton.language as tl
+from fuse_kernels.toolchain import tl, triton
 
 
 def remember(source: str) -> str:

@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-import triton
 from torch import Tensor
 
 from fuse_kernels.ir.nodes import LoopNest
 from fuse_kernels.plan import Launch
 from fuse_kernels.sizes import Size, size_key
+from fuse_kernels.toolchain import triton
 
 from . import device_functions, lane_mixing
 from .arithmetic import Arithmetic

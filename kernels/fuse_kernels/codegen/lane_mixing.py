@@ -3,8 +3,7 @@
 Joins and splits only rename registers. A butterfly exchanges values between threads if its lanes lie in two.
 """
 
-import triton
-import triton.language as tl
+from fuse_kernels.toolchain import tl, triton
 
 from .device_functions import INTERPRETED
 

@@ -13,11 +13,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from fuse_kernels.ir.nodes import CORE, LoopNest, Store, Value, Var
+from fuse_kernels.toolchain import tl, triton
 
 from .arithmetic import Arithmetic
 from .image_memory import ImageMemory

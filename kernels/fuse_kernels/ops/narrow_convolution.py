@@ -4,14 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from fuse_kernels.codegen.lane_mixing import matmul
 from fuse_kernels.op import Op, declare
 from fuse_kernels.plan import Plan, constant
 from fuse_kernels.sizes import Size, cdiv, channels_last, hint, is_dense, plain, power_of_two, spans
+from fuse_kernels.toolchain import tl, triton
 
 POSITIONS = 256  # in a tile
 MOST_COLUMNS = 32

@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from fuse_kernels.codegen.device_functions import INTERPRETED
 from fuse_kernels.codegen.image_tiling import channel_block
 from fuse_kernels.plan import Plan, constant
 from fuse_kernels.sizes import Size, cdiv, hint, power_of_two, same
+from fuse_kernels.toolchain import tl, triton
 
 MODES = {"z": "constant", "e": "replicate", "r": "reflect"}  # zeros, the edge, a reflection
 

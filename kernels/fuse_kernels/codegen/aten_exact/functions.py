@@ -1,10 +1,7 @@
 """Steps with the bits of ATen's CUDA kernels, subnormal numbers included."""
 
-import triton
-import triton.language as tl
-from triton.language.extra import libdevice
-
 from fuse_kernels.codegen.device_functions import INTERPRETED, product
+from fuse_kernels.toolchain import libdevice, tl, triton
 
 from .welford import quarters, updated
 

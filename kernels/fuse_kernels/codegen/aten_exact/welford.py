@@ -4,10 +4,8 @@ There each thread takes four neighbours by Welford's update. The second half of 
 first, until one is left. Two parts are always equally long, so a variance stands for its sum of squares exactly.
 """
 
-import triton
-import triton.language as tl
-
 from fuse_kernels.codegen.device_functions import INTERPRETED, product
+from fuse_kernels.toolchain import tl, triton
 
 
 @triton.jit

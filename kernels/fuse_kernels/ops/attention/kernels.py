@@ -3,10 +3,8 @@
 The running state of a row is its top score, its total of exp(score - top), and its sum of values under those weights.
 """
 
-import triton
-import triton.language as tl
-
 from fuse_kernels.codegen.device_functions import INTERPRETED
+from fuse_kernels.toolchain import tl, triton
 
 from .visible_blocks import load_bias
 

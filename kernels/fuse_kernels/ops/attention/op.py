@@ -5,7 +5,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fuse_kernels.codegen.pointwise import device_function
@@ -15,6 +14,7 @@ from fuse_kernels.ir.text import parse_function
 from fuse_kernels.op import FLOATS, Op, declare
 from fuse_kernels.plan import Plan, constant
 from fuse_kernels.sizes import broadcasts_to, cdiv, dense_strides, hint, plain, power_of_two, spans
+from fuse_kernels.toolchain import tl
 
 from . import kernels
 from .tiling import WIDEST, Tile, block_width, choose_splits, is_decoding

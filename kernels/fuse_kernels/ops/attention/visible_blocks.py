@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from fuse_kernels.op import FLOATS, Op, declare
 from fuse_kernels.plan import Plan, constant
 from fuse_kernels.sizes import Size, cdiv, power_of_two, same
+from fuse_kernels.toolchain import tl, triton
 
 # A key whose bias lies this far below its row's best has no weight. The least fp16 number counts, and -10000 does not.
 HIDDEN = tl.constexpr(-6e4)

@@ -1,9 +1,7 @@
 """The kernels of a GroupNorm. `codegen.template` describes `args` and the three functions that they are given."""
 
-import triton
-import triton.language as tl
-
 from fuse_kernels.codegen.template import tile_at
+from fuse_kernels.toolchain import tl, triton
 
 from .moments import accumulate, combine, groups_of, load_partials, locate, store_partials
 

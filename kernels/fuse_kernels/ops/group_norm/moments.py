@@ -5,10 +5,8 @@ positions into *parts*; a program takes one of each. A column may hold several g
 in several columns. `cut` is the tuple (channels, channels a group, channels a column, most pieces of a group).
 """
 
-import triton
-import triton.language as tl
-
 from fuse_kernels.codegen.template import tile_at
+from fuse_kernels.toolchain import tl, triton
 
 
 @triton.jit
