@@ -1,5 +1,6 @@
 """How a pass of ours shares one of Inductor's hooks with the passes that the user has put there."""
 
+import secrets
 import traceback
 import weakref
 from collections.abc import Mapping
@@ -16,6 +17,13 @@ with imports.optional():
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
 _CALLERS: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the passes of others that have called ours
+
+
+class _NoKey(str):
+    """A false key turns Inductor's caches off. vLLM hashes whatever it gets, so this one also never comes twice."""
+
+    def __bool__(self) -> bool:
+        return False
 
 
 class ChainedPass(CustomGraphPass):
@@ -39,7 +47,7 @@ class ChainedPass(CustomGraphPass):
 
     def uuid(self) -> Any:
         keys = (self.key(), *(p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.theirs))
-        return keys if all(keys) else None
+        return keys if all(keys) else _NoKey(secrets.token_hex())
 
     def __deepcopy__(self, memo: object) -> "ChainedPass":
         return self

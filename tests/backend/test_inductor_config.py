@@ -1,5 +1,6 @@
 """The pass inside stock Inductor, with no backend of ours around it."""
 
+import json
 import pickle
 
 import pytest
@@ -124,7 +125,9 @@ def test_the_key_follows_the_options_and_the_other_pass():
     keys = [key(), key(force=True), key(disable="layout"), key(Theirs("one")), key(Theirs("other"))]
     assert all(keys) and len(set(keys)) == len(keys)
     assert key() == keys[0]
-    assert key(verify=True) is key(Theirs(None)) is key(lambda graph: None) is None
+    uncached = [key(verify=True), key(verify=True), key(Theirs(None)), key(lambda graph: None)]
+    assert not any(uncached)  # which Inductor asks
+    assert len(set(map(json.dumps, uncached))) == len(uncached)  # which vLLM hashes
 
 
 def test_the_caches_hit_and_record_still_sees_the_sites():
