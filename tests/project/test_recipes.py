@@ -1,4 +1,4 @@
-"""The snippets of docs/recipes.md, with every site rewritten, against the same snippets in eager."""
+"""The snippets of the recipes, with every site rewritten, against the same snippets in eager."""
 
 import functools
 
@@ -11,7 +11,8 @@ from fuse_pass.options import Options
 from tests.support import snippets
 from tests.support.checking import left_sites
 
-RECIPES = {snippet.heading: snippet for snippet in snippets.snippets(snippets.ROOT / "docs/recipes.md")}
+PAGES = [snippets.ROOT / "docs/recipes.md", snippets.ROOT / "docs/integrations.md"]
+RECIPES = {snippet.heading: snippet for page in PAGES for snippet in snippets.snippets(page)}
 
 
 @pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)])
