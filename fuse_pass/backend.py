@@ -16,24 +16,29 @@ from .exact import eager_fallback, eager_ops
 from .fusion import Fusion
 from .inductor_pass import FusePass, merged_with_hook
 from .options import Options, split
+from .report import announcing
 from .report.entries import Report, joined
 from .report.recording import break_after, publish, recording
 from .verify import graphs
 
 
-class FusedBackend:
+class FusedBackend(dict[str, Any]):
     """A configured backend for `torch.compile`. An entry in `options=` overrides the argument of the same name.
 
     `force` rewrites every site, on any device, whether or not it pays. `disable` names families to leave alone,
     or `layout` for the channels-last step. `verify` checks each rewritten site and graph against eager at every call.
     `exact` gives eager's bits: by our kernels where that is established, and otherwise by eager's own operators.
     `fusions` are the user's own, which run before ours.
+
+    It is a dict of these arguments only so that `json` can write it, as transformers does to save a `CompileConfig`.
     """
 
     __name__ = "fuse_pass"
 
     def __init__(
         self,
+        items: Iterable[tuple[str, Any]] = (),  # `dataclasses.asdict` copies a dict through this.
+        /,
         *,
         force: bool = False,
         disable: str | Iterable[str] = (),
@@ -41,7 +46,9 @@ class FusedBackend:
         exact: bool = False,
         fusions: Iterable[Fusion] = (),
     ) -> None:
-        self._options = Options().updated(force=force, disable=disable, verify=verify, exact=exact, fusions=fusions)
+        given = {"force": force, "disable": disable, "verify": verify, "exact": exact, "fusions": fusions}
+        self._options = own = Options().updated(**given | dict(items))
+        super().__init__(vars(own), disable=sorted(own.disable), fusions=[each.name for each in own.fusions])
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any], **given: Any) -> Callable[..., Any]:
         """`given` is what `torch.compile` passes on to a backend: `mode`, `options` and, in newer releases, `name`."""
@@ -57,11 +64,11 @@ class FusedBackend:
         elif (ours.force or has_supported_device(module.graph)) and not inductor.why_no_sites():
             compiled, report = _compile(module, inputs, inductor, ours, training)
         compiled = compiled or inductor(module, inputs)
-        if recording() and report is None:  # a cache hit, or a graph that went to Inductor untouched
+        if report is None and announcing.wants_report(
+            module if training else None
+        ):  # a cache hit, or an untouched graph
             report = analyse(module, inputs, inductor, ours)
-        if report:
-            publish(joined([report, break_after(module)]))
-            faults.warn(report, ours.rival)
+        announcing.announce(report and joined([report, break_after(module)]), ours.rival)
         return dynamo.for_aot_compile(compiled)
 
     def _configured(self, options: Mapping[str, Any] | None = None, **given: Any) -> tuple[Options, Inductor]:
@@ -80,7 +87,9 @@ class FusedBackend:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FusedBackend) and self._options == other._options
 
-    def __hash__(self) -> int:
+    __ne__ = object.__ne__
+
+    def __hash__(self) -> int:  # type: ignore[override]
         return hash(self._options)
 
     def __repr__(self) -> str:

@@ -15,7 +15,7 @@ TESTED = ((2, 11), (2, 16))  # the first and the last release of torch
 
 
 class FusePassWarning(UserWarning):
-    """The tests turn it into an error."""
+    """Speed was lost, through a fault of ours or a forgotten `no_grad`. The results are not affected."""
 
 
 def must_raise(error: Exception, options: Options) -> bool:

@@ -15,8 +15,9 @@ from .lowering import lower
 from .options import Options
 from .passes import driver
 from .passes.recompose import recompose
+from .report import announcing
 from .report.entries import Report
-from .report.recording import publish, recording
+from .report.recording import recording
 
 
 class FusePass(hooks.ChainedPass):
@@ -56,7 +57,7 @@ class StandalonePass(FusePass):
     __reduce__ = object.__reduce__  # A serving engine pickles its settings for the processes that compile.
 
     def key(self) -> str | None:
-        return cache_key.key_of(self.options, None, must_run=recording()) if self.cached else None
+        return cache_key.key_of(self.options, None, must_run=announcing.wants_report()) if self.cached else None
 
     def __eq__(self, other: object) -> bool:
         """Functions that are compiled with equal settings share their code, as repeated blocks must."""
@@ -67,12 +68,11 @@ class StandalonePass(FusePass):
 
     def __call__(self, graph: Graph) -> None:
         training = hooks.is_partitioning()
-        if self.options.force or recording() or has_supported_device(graph):
+        if self.options.force or announcing.wants_report() or has_supported_device(graph):
             report = self._fused_or_untouched(graph, training)
             if training and not self.options.force:  # A norm whose statistics are saved is not recomposed, or found.
                 report._notes.append("gradients are wanted, so only attention and what needs no gradient is rewritten")
-            publish(report)
-            faults.warn(report)
+            announcing.announce(report)
         self.call_theirs(graph)
 
     def _fused_or_untouched(self, graph: Graph, training: bool) -> Report:

@@ -44,6 +44,8 @@ class Decision:
     fuse: bool
     reason: str
     lacks_only_a_gpu: bool = False
+    lacks_only_no_grad: bool = False
+    saving: Cost = Cost()  # over Inductor, after the barriers, if the site is fused or lacks only a GPU
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,22 @@ def too_slow(slownesses: Iterable[Slowness], floor: int) -> str | None:
 
 
 def decide(estimate: Estimate, description: str, force: bool, training: bool) -> Decision:
+    saving = _net_saving(estimate)
     if force:
-        return Decision(True, f"forced: {description}")
+        return Decision(True, f"forced: {description}", saving=saving)
     loss = "gradients are wanted; use torch.no_grad() for inference" if training else _loss(estimate)
+    if loss and estimate.no_kernel:
+        return Decision(False, f"{estimate.no_kernel}; also, {loss}")
+    if loss:
+        return Decision(False, loss, lacks_only_no_grad=not _loss(estimate))
     if estimate.no_kernel:
-        return Decision(False, f"{estimate.no_kernel}; {f'also, {loss}' if loss else 'a GPU would fuse it'}", not loss)
-    return Decision(not loss, loss or description)
+        return Decision(False, f"{estimate.no_kernel}; a GPU would fuse it", lacks_only_a_gpu=True, saving=saving)
+    return Decision(True, description, saving=saving)
+
+
+def _net_saving(estimate: Estimate) -> Cost:
+    saving, before, after = estimate.saving, estimate.before, estimate.after
+    return Cost(saving.work - before.work - after.work, launches=saving.launches - before.launches - after.launches)
 
 
 def _loss(estimate: Estimate) -> str | None:

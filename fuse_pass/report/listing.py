@@ -1,4 +1,4 @@
-"""What the report says of the nodes of a site: their text, and the memory traffic between them."""
+"""The nodes of a site as text."""
 
 import operator
 import textwrap
@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from fuse_kernels.ir.text import LINE_BREAK
-from fuse_patterns.fx.nodes import fake, is_generated, is_tensor, is_view, numel, users
+from fuse_patterns.fx.nodes import fake, is_tensor
 
 
 def text(nodes: Collection[Node]) -> str:
@@ -40,13 +40,3 @@ def text(nodes: Collection[Node]) -> str:
 
 def _type(node: Node) -> str:
     return f": {str(fake(node).dtype).removeprefix('torch.')}{list(fake(node).shape)}" if is_tensor(node) else ""
-
-
-def bytes_kept_inside(nodes: Collection[Node]) -> int:
-    """Return the tensors that only the site needs. One operator at a time would write each and read it back."""
-
-    def is_inside(node: Node) -> bool:
-        return all(user in nodes and (not is_view(user) or is_inside(user)) for user in users(node))
-
-    inner = [node for node in nodes if is_tensor(node) and is_generated(node) and not is_view(node) and is_inside(node)]
-    return 2 * sum(numel(node) * fake(node).itemsize for node in inner)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from torch.fx import Node
 
-from fuse_pass.cost.model import Decision
+from fuse_pass.cost.model import Cost, Decision
 from fuse_pass.fusion import NearMiss, Site
 
 from . import listing
@@ -29,7 +29,8 @@ class SiteLog:
         if not site.is_listed:
             return
         before = listing.text(site.nodes) if self.detailed else ""
-        saved = listing.bytes_kept_inside(site.nodes) if self.detailed and decision.fuse else 0
+        saved = decision.saving
+        self.report._lost_to_gradients += [site.description] * decision.lacks_only_no_grad
         reason = decision.reason if decision.fuse else self.prefix + decision.reason
         for node in self.declined.intersection(site.claims) if decision.fuse else ():
             self.entries.pop(node, None)
@@ -37,8 +38,18 @@ class SiteLog:
         for family, anchor in anchors:
             if decision.fuse or anchor not in self.declined:
                 outcome: Outcome = "fused" if decision.fuse else "left"
-                entry = SiteReport(family, source_line(anchor), outcome, reason, site.description, saved, before)
-                self.entries[anchor], saved = entry, 0
+                self.entries[anchor] = SiteReport(
+                    family,
+                    source_line(anchor),
+                    outcome,
+                    reason,
+                    site.description,
+                    bytes_saved=round(saved.work),
+                    launches_saved=int(saved.launches),
+                    gpu_would_fuse=decision.lacks_only_a_gpu,
+                    before=before,
+                )
+                saved = Cost()
         if not decision.fuse:
             own = set(site.claims).difference(guest for _, guest in site.guests)
             self.declined.update(own, (anchor for _, anchor in anchors))

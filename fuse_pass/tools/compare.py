@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
+import json
+import math
+import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
-from fuse_pass._torch import dynamo, inductor_compile, settings, tensor_meta
-from fuse_pass.backend import fused_backend
+from fuse_pass import options as our_options
+from fuse_pass._torch import dynamo, hooks, inductor_compile, settings, tensor_meta
+from fuse_pass.backend import FusedBackend, fused_backend
 from fuse_pass.report import tables
 from fuse_pass.report.entries import Report
 from fuse_pass.report.recording import record
@@ -31,6 +36,7 @@ class Result:
     peak_bytes: int | None
     compile_seconds: float  # what the first call took beyond a later one
     error: float | None  # the relative L2 distance from eager's first call, of the worst tensor returned
+    samples: tuple[float, ...] = field(repr=False)  # the seconds of each timed call, whose median is `seconds`
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,20 @@ class Comparison:
     def speedup(self) -> float:
         """This is our speed over stock Inductor's."""
         return self.inductor.seconds / self.fuse_pass.seconds
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """This is a 95% confidence interval of `speedup`."""
+        return timing.interval(self.inductor.samples, self.fuse_pass.samples)
+
+    def to_json(self) -> str:
+        """Return an object with `speedup`, `interval`, `eager`, `inductor`, `fuse_pass` and `report`."""
+        rows = {name: dict(vars(getattr(self, name))) for name in NAMES}
+        for row in rows.values():
+            if not math.isfinite(row["error"] or 0):  # JSON has no such number.
+                row["error"] = str(row["error"])
+        report = json.loads(self.report.to_json())
+        return json.dumps({"speedup": self.speedup, "interval": self.interval, **rows, "report": report}, indent=1)
 
     def __str__(self) -> str:
         rows = [
@@ -61,12 +81,19 @@ class Comparison:
 
     def _verdict(self) -> str:
         fused, found = self.report.fused.total(), self.report.found.total()
+        if not self.report.graphs:
+            return "Nothing was compiled; the comparison's report has the graph breaks."
         if not found:
             return "No site was found; the comparison's report has the near misses and graph breaks."
+        if not fused and (would := sum(site.gpu_would_fuse for site in self.report.sites)):
+            return f"No site was fused here; a supported GPU would fuse {would} of {found}."
         if not fused:
             return f"No site was fused, of {found} found; print the comparison's report for the reasons."
-        speed = "ties with" if abs(self.speedup - 1) <= NOISE else f"is {self.speedup:.2f}x as fast as"
-        return f"fuse_pass {speed} stock Inductor, with {fused} of {found} sites fused."
+        low, high = self.interval
+        ties = low <= 1 <= high or abs(self.speedup - 1) <= NOISE
+        speed = "ties with" if ties else f"is {self.speedup:.2f}x as fast as"
+        interval = f"95% interval {low:.2f}x to {high:.2f}x"
+        return f"fuse_pass {speed} stock Inductor ({interval}), with {fused} of {found} sites fused."
 
 
 def _distance(error: float | None) -> str:
@@ -85,6 +112,7 @@ class _Contender:
         self.call, self.model = functools.partial(fn, *args, **kwargs), model
 
     def rewind(self) -> None:
+        torch.compiler.cudagraph_mark_step_begin()
         self.model.restore()
         self.snapshot.restore()
 
@@ -99,15 +127,17 @@ class _Contender:
             self.first_seconds = time.perf_counter() - began
         return self
 
-    def result(self, micros: float, on_gpu: bool, want: list[torch.Tensor]) -> Result:
+    def result(self, micros: Sequence[float], on_gpu: bool, replays: bool, want: list[torch.Tensor]) -> Result:
+        """A call that `replays` a CUDA graph allocates nothing, so its peak of memory would mislead."""
         glue = peak = None
         if on_gpu:
             self.rewind()
             glue = timing.kernels(self.call, repeats=1)["glue_us"] / 1e6
             self.rewind()
-            peak = timing.peak_bytes(self.call)
+            peak = None if replays else timing.peak_bytes(self.call)
         error = timing.distance(self.first, want)["error"] if want else None
-        return Result(micros / 1e6, glue, peak, max(self.first_seconds - micros / 1e6, 0.0), error)
+        seconds = statistics.median(samples := tuple(each / 1e6 for each in micros))
+        return Result(seconds, glue, peak, max(self.first_seconds - seconds, 0.0), error, samples)
 
 
 def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
@@ -115,15 +145,56 @@ def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparis
 
     Every call starts from the same arguments and buffers, and both compilations are cold. Progress goes to stderr.
     """
-    rows, report = _measure(model, (args, kwargs), NAMES[1:])
+    return compare_with()(model, *args, **kwargs)
+
+
+def compare_with(*, backend: FusedBackend | str = fused_backend, **keywords: Any) -> Callable[..., Comparison]:
+    """Return a `compare` that compiles with those keywords of `torch.compile`, such as `mode` and `dynamic`.
+
+    Stock Inductor gets them too, but for the `backend` and our `options`.
+    """
+    ours = fused_backend if backend == "fuse_pass" else backend
+    if not isinstance(ours, FusedBackend):
+        raise TypeError(f"backend must be a FusedBackend or 'fuse_pass', not {backend!r}")
+    return functools.partial(_compare, _Deployment(ours, keywords))
+
+
+class _Deployment:
+    """How the user would compile. A wrong mode or option raises here, before anything is measured."""
+
+    def __init__(self, backend: FusedBackend, keywords: Mapping[str, Any]) -> None:
+        self.backends: dict[str, Any] = {"inductor": _stock, "fuse_pass": backend}
+        self.keywords = keywords
+        self.cuda_graphs = self._compiled(torch.neg, backend).get_compiler_config()["triton.cudagraphs"]
+
+    def compiled(self, model: Callable[..., Any], name: str) -> Callable[..., Any]:
+        """The backend is a new object, for which Dynamo has no compiled code yet."""
+        return self._compiled(model, functools.partial(self.backends[name]))
+
+    def _compiled(self, model: Callable[..., Any], backend: Any) -> Any:
+        keywords = {name: dict(value) if isinstance(value, dict) else value for name, value in self.keywords.items()}
+        return torch.compile(model, backend=backend, **keywords)  # It takes entries out of `options`.
+
+
+def _stock(module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, **given: Any) -> Any:
+    """Compile with Inductor alone, even if its settings hold our options or our pass."""
+    theirs = {name: value for name, value in (options or {}).items() if name not in our_options.NAMES}
+    inductor = inductor_compile.Inductor(options=theirs, **given)
+    return inductor.patched(hooks.without_our_passes(inductor.config)[0])(module, inputs)
+
+
+def _compare(how: _Deployment, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
+    rows, report = _measure(how, model, (args, kwargs), NAMES[1:])
     if "fuse_pass" not in rows:
         _progress(4, "starting again for fuse_pass, since Dynamo gave a function up under inductor")
-        later, report = _measure(model, (args, kwargs), ["fuse_pass"])
+        later, report = _measure(how, model, (args, kwargs), ["fuse_pass"])
         rows |= later
     return Comparison(replace(rows["eager"], compile_seconds=0.0), rows["inductor"], rows["fuse_pass"], report)
 
 
-def _measure(model: Callable[..., Any], arguments: Any, names: Sequence[str]) -> tuple[dict[str, Result], Report]:
+def _measure(
+    how: _Deployment, model: Callable[..., Any], arguments: Any, names: Sequence[str]
+) -> tuple[dict[str, Result], Report]:
     """Measure eager and those backends, and return the last one's report too.
 
     It stops at a backend under which Dynamo gives a function up, since Dynamo would skip that for the next one too.
@@ -131,10 +202,7 @@ def _measure(model: Callable[..., Any], arguments: Any, names: Sequence[str]) ->
     weights = [weight for module in tensor_meta.modules_of(model) for weight in module.parameters(recurse=False)]
     tensors = [*weights, *tensor_meta.tensors_in(arguments)]
     device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
-    # New objects, for which Dynamo has no compiled code yet.
-    stock = functools.partial(inductor_compile.Inductor())
-    backends = {"inductor": stock, "fuse_pass": functools.partial(fused_backend)}
-    ways = {name: torch.compile(model, backend=backends[name]) for name in names}
+    ways = {name: how.compiled(model, name) for name in names}
     with dynamo.leaving_no_trace(model, keep_compiled=False), contextlib.ExitStack() as stack:
         stack.enter_context(snapshot.same_random_numbers())
         stack.callback((state := snapshot.of_model(model)).restore)
@@ -142,7 +210,9 @@ def _measure(model: Callable[..., Any], arguments: Any, names: Sequence[str]) ->
         contenders = {name: _Contender(way, arguments, state) for name, way in ways.items()}
         _progress(1, "running in eager")
         started = {"eager": eager.start()}
-        torch.compile(torch.neg, backend=stock)(torch.ones(8, device=device))  # the compiler's own start
+        torch.compile(torch.neg, backend=functools.partial(_stock))(
+            torch.ones(8, device=device)
+        )  # the compiler's own start
         for name in names:
             _progress(1 + NAMES.index(name), f"compiling with {name}")
             started[name] = last = contenders[name].start()
@@ -151,8 +221,11 @@ def _measure(model: Callable[..., Any], arguments: Any, names: Sequence[str]) ->
         _progress(4, "timing")
         flush = timing.cache_flusher() if device.type == "cuda" else None
         samplers = {name: timing.timed(each.call, False, flush, each.rewind) for name, each in started.items()}
-        micros, want, eager.first = timing.medians(samplers), eager.first, eager.outputs()
-        rows = {name: each.result(micros[name], flush is not None, want) for name, each in started.items()}
+        micros, want, eager.first = timing.interleaved(samplers), eager.first, eager.outputs()
+        rows = {
+            name: each.result(micros[name], flush is not None, how.cuda_graphs and each is not eager, want)
+            for name, each in started.items()
+        }
     return rows, last.report
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from fuse_pass import faults
-from fuse_pass._torch import dynamo, inductor_compile
+from fuse_pass._torch import callers, dynamo, inductor_compile
 from fuse_pass._torch.workarounds import marker_comparison, stream_waits
 from fuse_pass.backend import analyse
 from fuse_pass.options import Options
@@ -26,6 +26,7 @@ def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         dynamo.run_frame_in_python(note)
     marker_comparison.keep_whole(module)
     report = joined([analyse(module, inputs, inductor_compile.Inductor(), Options()), break_after(module)])
+    report = report._of_graph(callers.compiled_name())
     faults.warn(report)
 
     def run(*args: Any) -> Any:

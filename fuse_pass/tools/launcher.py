@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import sys
+import sysconfig
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,15 +24,22 @@ os.register_at_fork(after_in_child=_REPORTS.clear)
 os.register_at_fork(after_in_child=_GAPS.clear)
 
 
-def run(arguments: Sequence[str], options: Mapping[str, Any]) -> NoReturn:
-    """Become `python *arguments`, with those options for the backend."""
-    os.execve(sys.executable, [sys.executable, *arguments], environment(options))
+def command_line(script: Sequence[str], is_module: bool) -> list[str]:
+    """Return the command for a module, a script, or a program such as `torchrun`. This environment's comes first."""
+    name, *arguments = script
+    if is_module or Path(name).is_file() or Path(name, "__main__.py").is_file():
+        return [sys.executable, *["-m"] * is_module, *script]
+    if program := shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name):
+        return [program, *arguments]
+    raise FileNotFoundError(f"there is no script or command {name!r}")
 
 
-def environment(options: Mapping[str, Any]) -> dict[str, str]:
-    path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
-    settings = {"options": options, "pid": os.getpid(), "prefix": sys.prefix}
-    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path)), "FUSE_PASS_RUN": json.dumps(settings)}
+def run(command: list[str], tool: str, options: Mapping[str, Any], json_file: Path | None) -> NoReturn:
+    """Become that command. `tool` names a module with a `compile_for_script` and a `summary`, as this one has."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]))
+    file = json_file and str(json_file.absolute())
+    settings = {"tool": tool, "options": options, "json": file, "pid": os.getpid(), "prefix": sys.prefix}
+    os.execve(command[0], command, os.environ | {"PYTHONPATH": path, "FUSE_PASS_RUN": json.dumps(settings)})
 
 
 @dataclass
@@ -61,19 +70,28 @@ class _Recorded:
         self.backend.reset()
 
 
-def redirected(kwargs: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the keyword arguments of a call of `torch.compile`, with our backend where they ask for Inductor or for
-    ours.
-    """
+def backend_for(kwargs: Mapping[str, Any]) -> FusedBackend | None:
+    """Return our backend if these keywords of `torch.compile` ask for Inductor or for ours."""
     backend = kwargs.get("backend") or getattr(torch.compiler, "get_default_backend", lambda: "inductor")()
     if backend == "fuse_pass" or (backend == "inductor" and not (kwargs.get("options") or {}).get("use_aoti")):
-        backend = fused_backend
-    return kwargs | {"backend": _Recorded(backend, options)} if isinstance(backend, FusedBackend) else kwargs
+        return fused_backend
+    return backend if isinstance(backend, FusedBackend) else None
 
 
-def summary() -> str | None:
-    """Return the report of this process, if it compiled anything."""
+def redirected(kwargs: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    backend = backend_for(kwargs)
+    return kwargs if backend is None else kwargs | {"backend": _Recorded(backend, options)}
+
+
+def compile_for_script(stock: Callable[..., Any], overrides: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    """This stands in for `torch.compile`, which is `stock`."""
+    return stock(*args, **redirected(kwargs, overrides))
+
+
+def summary() -> tuple[str, str] | None:
+    """Return the report of this process as text and as JSON, if it compiled anything."""
     report = joined([*_REPORTS, _GAPS.finish(_REPORTS)])
     if not (_REPORTS or report.graph_breaks):
         return None
-    return f"fuse-pass: {counted(len(_REPORTS), 'graph')} compiled in process {os.getpid()}\n{report}"
+    title = f"fuse-pass: {counted(len(_REPORTS), 'graph')} compiled in process {os.getpid()}"
+    return f"{title}\n{report}", report.to_json()

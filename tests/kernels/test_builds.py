@@ -164,4 +164,4 @@ def test_no_kernel_family_or_direct_function_is_left_out(pretending):
     assert written == launched - {"_channel_norm", "_pointwise"}  # Those two are generated.
     assert {"attention", "convolution", "matvec", "norm_act", *ROW_SITES.values()} == set(FAMILIES)
     launch_nothing = {"available", "H3_VAE_OPERATOR_TABLE", "H3VAEOperatorSet", "resolve_h3_vae_operators"}
-    assert {*launch_nothing, *DIRECT} == set(fuse_kernels.__all__)
+    assert {*launch_nothing, "KernelInfo", "registry", *DIRECT} == set(fuse_kernels.__all__)

@@ -11,6 +11,7 @@ from expecttest import assert_expected_inline
 import fuse_pass
 from benchmarks.models import randn
 from benchmarks.subgraphs import half_split, rms
+from fuse_pass.cost.model import Cost, Estimate, decide
 from tests.support.graphs import rewritten
 
 
@@ -37,11 +38,11 @@ qk_norm_rope: 3 of 3 sites fused
 gated_residual: 3 of 3 sites fused
 rms_norm: 1 of 1 sites fused
 
-family          source  count  outcome    saved over eager  absorbed
-qk_norm_rope    FILE  3  fused                1.7 MB  norm + ReLU + rotation
-gated_residual  FILE  3  fused               98.3 kB  gated add
-rms_norm        FILE  1  fused              268.3 kB  RMSNorm
-swiglu          FILE  1  near miss                 -  SwiGLU
+family          source  count  outcome     saved over Inductor  absorbed
+qk_norm_rope    FILE  3  fused       49.2 kB, 3 launches  norm + ReLU + rotation
+gated_residual  FILE  3  fused                         -  gated add
+rms_norm        FILE  1  fused      -131.1 kB, -1 launch  RMSNorm
+swiglu          FILE  1  near miss                     -  SwiGLU
     without clamps on both factors, Inductor's one kernel is as fast""",
     )
 
@@ -65,21 +66,70 @@ t0 = fuse_pass.rows('gated_residual', [in0, in1, in2], ..., [])
     for h in rows(5):
         y0[h, j16] = bf16(x0[h, j16] + bf16(x1[j16] * x2[h, j16]))""",
     )
-    assert site.bytes_saved == 2 * 5 * 16 * 2  # the product, written and read
 
 
-def test_a_convolution_whose_bias_is_absorbed_is_not_counted_as_saved():
-    def fn(x, weight, bias):
-        return F.silu(F.group_norm(F.conv2d(x, weight, bias), 4))
+def test_the_saving_is_what_inductor_spends_beyond_our_kernel_and_its_barriers():
+    estimate = Estimate(2**30, Cost(1000, launches=3), before=Cost(100, launches=1), after=Cost(200))
+    assert decide(estimate, "", force=False, training=False).saving == Cost(700, launches=2)
+    assert decide(estimate, "", force=False, training=True).saving == Cost()
+    assert decide(Estimate(2**30, after=Cost(200)), "", force=True, training=False).saving == Cost(-200)
+    (site,) = rewritten(lambda r, x, g: r + g * x, randn(5, 16), randn(5, 16), randn(16)).report.sites
+    assert (site.bytes_saved, site.launches_saved) == (0, 0)  # Inductor has one kernel for it too.
 
-    (site,) = rewritten(fn, randn(1, 8, 5, 5), randn(8, 8, 1, 1), randn(8)).report.sites
-    assert (site.absorbed, site.bytes_saved) == ("bias + GroupNorm + SiLU", 2 * 8 * 25 * 2)
+
+def test_on_a_cpu_the_headline_is_what_a_gpu_would_fuse():
+    with torch.no_grad():
+        report = fuse_pass.explain(rms, torch.ones(4, 64))
+    assert str(report).splitlines()[:2] == ["== rms, 1 graph ==", "rms_norm: a supported GPU would fuse 1 of 1 sites"]
+    assert (report.fused, [site.gpu_would_fuse for site in report.sites]) == ({}, [True])
+
+
+class Broken(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.RMSNorm(8)
+
+    def forward(self, x):
+        return self.norm(self.helper(x))
+
+    def helper(self, x):
+        x = rms(x)
+        torch._dynamo.graph_break()
+        return x
+
+
+@pytest.mark.usefixtures("no_code")
+def test_sites_are_grouped_by_what_was_compiled():
+    x = torch.ones(4, 8)
+    models = Broken(), torch.nn.RMSNorm(8), lambda x: x + 1
+    with torch.no_grad(), fuse_pass.record() as report:
+        for model in models:
+            torch.compile(model, backend="fuse_pass")(x)
+        torch.compiler.reset()
+        torch.compile(Broken().helper, backend="fuse_pass")(x)
+        in_place = Broken()
+        in_place.compile(backend="fuse_pass", dynamic=True)
+        in_place(x)
+    assert report.graphs == ["Broken", "Broken", "RMSNorm", "<lambda>", "Broken.helper", "Broken", "Broken"]
+    assert [site.module for site in report.sites] == [name for name in report.graphs if name != "<lambda>"]
+    assert "== Broken, 4 graphs ==\nrms_norm: " in str(report)
+    assert "== <lambda>, 1 graph ==\nno sites found" in str(report)
+
+
+@pytest.mark.usefixtures("no_code")
+def test_nothing_compiled_is_not_no_sites():
+    compiled, texts = torch.compile(lambda x: x + 1, backend="fuse_pass"), []
+    for _ in range(2):
+        with fuse_pass.record() as report:
+            compiled(torch.ones(4))
+        texts.append(str(report))
+    assert texts[0].endswith("no sites found") and texts[1].startswith("nothing was compiled")
 
 
 def test_json_holds_all_of_it():
     report = layers_report()
     data = json.loads(report.to_json())
-    assert list(data) == ["found", "fused", "sites", "near_misses", "graph_breaks", "notes"]
+    assert list(data) == ["graphs", "found", "fused", "sites", "near_misses", "graph_breaks", "notes"]
     assert (data["found"], data["fused"]) == (report.found, report.fused)
     assert [(site["source"], site["after"]) for site in data["sites"]] == [(s.source, s.after) for s in report.sites]
     assert list(data["near_misses"][0]) == [
@@ -89,6 +139,9 @@ def test_json_holds_all_of_it():
         "reason",
         "absorbed",
         "bytes_saved",
+        "launches_saved",
+        "gpu_would_fuse",
+        "module",
         "before",
         "after",
     ]

@@ -1,5 +1,9 @@
 """`compare`, and the measurements that it shares with the benchmark."""
 
+import json
+import math
+import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +15,7 @@ from fuse_pass._torch import inductor_compile
 from fuse_pass.report.entries import Report, SiteReport
 from fuse_pass.tools import snapshot
 from fuse_pass.tools.compare import Comparison, Result
-from fuse_pass.tools.timing import distance
+from fuse_pass.tools.timing import distance, interleaved, interval
 from tests.support.blocks import SITES, Block, inputs
 
 
@@ -103,20 +107,106 @@ def test_on_a_gpu_it_has_every_figure():
         assert result.error < 1e-4
 
 
+MEASURED = Comparison(
+    Result(0.085, 0.06, 2**31, 0, 0, (0.085,) * 3),
+    Result(0.0356, 0.0172, 2**30, 31.2, 0.028, (0.035, 0.0356, 0.0363)),
+    Result(0.0227, 0.0044, 2**29, 25, 0.029, (0.0227,) * 3),
+    Report([SiteReport("norm_act", "model.py:1", "fused", "")], graphs=["Decoder"]),
+)
+
+
 def test_its_text():
-    results = Result(0.085, 0.06, 2**31, 0, 0), Result(0.0356, 0.0172, 2**30, 31.2, 0.028)
-    report = Report([SiteReport("norm_act", "model.py:1", "fused", "")])
     assert_expected_inline(
-        str(Comparison(*results, Result(0.0227, 0.0044, 2**29, 25, 0.029), report)),
+        str(MEASURED),
         """\
                 time       glue  peak memory  compile  distance from eager
 eager      85.000 ms  60.000 ms       2.1 GB        -                    -
 inductor   35.600 ms  17.200 ms       1.1 GB   31.2 s              2.8e-02
 fuse_pass  22.700 ms   4.400 ms     536.9 MB   25.0 s              2.9e-02
 
-fuse_pass is 1.57x as fast as stock Inductor, with 1 of 1 sites fused.""",
+fuse_pass is 1.57x as fast as stock Inductor (95% interval 1.54x to 1.60x), with 1 of 1 sites fused.""",
     )
-    assert "ties with" in str(Comparison(*results, results[1], report))
+    assert "ties with" in str(replace(MEASURED, fuse_pass=MEASURED.inductor))
+
+
+def test_a_gain_that_the_noise_could_explain_is_a_tie():
+    noisy = replace(MEASURED.fuse_pass, samples=(0.01, 0.0227, 0.05))
+    assert "ties with" in str(replace(MEASURED, fuse_pass=noisy))
+
+
+def test_its_json_is_valid_after_a_nan():
+    text = replace(MEASURED, fuse_pass=replace(MEASURED.fuse_pass, error=math.nan)).to_json()
+    data = json.loads(text, parse_constant=pytest.fail)
+    assert (data["speedup"], data["interval"]) == (MEASURED.speedup, list(MEASURED.interval))
+    assert (data["inductor"]["error"], data["fuse_pass"]["error"]) == (0.028, "nan")
+    assert data["report"]["fused"] == {"norm_act": 1}
+
+
+def test_the_interval_holds_the_true_ratio_about_19_times_in_20():
+    draw = random.Random(0).lognormvariate
+    found = [interval(*([ratio * draw(0, 0.05) for _ in range(15)] for ratio in (1.5, 1))) for _ in range(200)]
+    assert 180 <= sum(low <= 1.5 <= high for low, high in found) < 200
+    assert all(1.3 < low < high < 1.75 for low, high in found)
+
+
+def test_a_drift_that_slows_both_alike_does_not_widen_the_interval():
+    clocks = [iter(range(1, 16)) for _ in range(2)]
+    times = interleaved({"slow": lambda: 2.0 * next(clocks[0]), "fast": lambda: 1.0 * next(clocks[1])})
+    assert interval(times["slow"], times["fast"]) == (2, 2)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Inductor's settings and whether the sizes are symbolic, for each graph of a norm. No code is generated."""
+    seen = []
+
+    def compile_nothing(inductor, module, inputs):
+        if "rms_norm" in module.code:
+            seen.append((inductor.config, any(isinstance(each, torch.SymInt) for each in inputs)))
+        return module.forward
+
+    monkeypatch.setattr(inductor_compile.Inductor, "__call__", compile_nothing)
+    return seen
+
+
+def scaled(x, mode=1, dynamic=1, options=1, backend=1):
+    return torch.rms_norm(x, (16,)) * mode * dynamic * options * backend
+
+
+def test_both_sides_get_the_mode_and_the_model_gets_every_keyword(compilations):
+    backend, given = fuse_pass.FusedBackend(disable="rms_norm"), []
+    compare = fuse_pass.compare_with(mode="reduce-overhead", dynamic=True, backend=backend)
+    assert "disable" in compare(scaled, torch.ones(4, 16), mode=2).report.sites[0].reason
+    assert compilations == [({"triton.cudagraphs": True}, True)] * 2
+    keywords = {"mode": "a", "dynamic": "b", "options": "c", "backend": "d", "model": "e", "how": "f"}
+    for each in (compare, fuse_pass.compare):
+        each(lambda x, **kwargs: given.append(kwargs) or x + 1, torch.ones(4), **keywords)
+    assert given and all(kwargs == keywords for kwargs in given)
+
+
+def test_stock_inductor_gets_neither_our_options_nor_our_pass(compilations):
+    options = fuse_pass.inductor_config({"size_asserts": False}) | {"fuse_pass.disable": "rms_norm"}
+    comparison = fuse_pass.compare_with(options=options)(scaled, torch.ones(4, 16))
+    stock, _ = compilations[0]
+    assert (stock["size_asserts"], stock["joint_custom_pre_pass"]) == (False, None)
+    assert "disable" in comparison.report.sites[0].reason
+
+
+@pytest.mark.parametrize("wrong", [{"backend": "eager"}, {"options": {"fuse_pass.forse": True}}, {"mode": "fastest"}])
+def test_a_wrong_setting_is_refused_at_once(wrong):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=r"eager|forse|fastest"):
+        fuse_pass.compare_with(**wrong)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keywords", [{"mode": "reduce-overhead"}, {"dynamic": True}], ids=["cuda_graphs", "dynamic"])
+def test_on_a_gpu_it_measures_a_deployment(keywords):
+    with torch.no_grad():
+        comparison = fuse_pass.compare_with(**keywords)(Block().cuda(), *(given.cuda() for given in inputs(64)))
+    low, high = json.loads(comparison.to_json())["interval"]
+    assert comparison.report.fused and 0 < low <= high
+    assert comparison.fuse_pass.error < 1e-4 and comparison.inductor.error < 1e-4
+    assert (comparison.fuse_pass.peak_bytes is None) == ("mode" in keywords)
 
 
 def test_distance_takes_the_worst_output_and_equal_infinities_as_equal():

@@ -45,9 +45,9 @@ def command(monkeypatch):
         settings = environment["FUSE_PASS_RUN"].replace(f'"pid": {os.getpid()}', "\"pid\": '$$'")
         raise Replaced(finished(["sh", "-c", f"FUSE_PASS_RUN='{settings}' exec \"$@\"", "sh", *arguments], environment))
 
-    def run(*arguments):
+    def run(*arguments, tool="run"):
         with pytest.raises(Replaced) as replaced:
-            cli.main(["run", *arguments])
+            cli.main([tool, *arguments])
         return replaced.value.args[0]
 
     monkeypatch.setattr(os, "execve", execve)
@@ -101,7 +101,14 @@ def test_the_flags_become_options(command, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "name a script"), (["-m"], "name a script"), (["--disable", "rope", "main.py"], "unknown family 'rope'")],
+    [
+        ([], "name a script"),
+        (["-m"], "name a script"),
+        (["--disable", "rope", "main.py"], "unknown family 'rope'"),
+        (["absent.py"], "no script or command 'absent.py'"),
+        (["--json", "main.py", "python"], "would overwrite main.py"),
+        (["--json", "absent/out.json", "python"], "No such file"),
+    ],
 )
 def test_a_wrong_command_line_runs_nothing(arguments, message, command, capsys):
     with pytest.raises(SystemExit, match="2"):
@@ -265,3 +272,91 @@ def test_a_worker_process_prints_its_own_report(command, tmp_path):
     assert code == 0
     assert "rms_norm" in errors.split(f"fuse-pass: 1 graph compiled in process {pid}\n")[1]
     assert errors.endswith(NOTHING)
+
+
+def test_a_command_on_the_path_gets_its_arguments_as_they_are(command, tmp_path, monkeypatch):
+    program = tmp_path / "bin/serve"
+    program.parent.mkdir()
+    program.write_text(f"#!{sys.executable}\nimport sys; print(sys.argv[1:])")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
+    (tmp_path / "serve").mkdir()  # A project often has a folder of its command's name.
+    (file := tmp_path / 'a "b" $c.json').write_text("stale")
+    assert command("--json", file.name, "serve", "$HOME; *", "--json") == (0, "['$HOME; *', '--json']\n", NOTHING)
+    assert json.loads(file.read_text())["graphs"] == []
+
+
+def test_this_environments_torchrun_is_found_off_the_path(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert launcher.command_line(["torchrun", "a b"], False) == [f"{sys.prefix}/bin/torchrun", "a b"]
+
+
+RANKS = """
+import os, subprocess, sys, torch
+
+rank = int(sys.argv[1])
+os.chdir(os.sep)
+torch.compile(lambda x: [torch.rms_norm(x + n, (16,)) for n in range(rank + 1)])(torch.randn(4, 16))
+for child in (1, 2) * (rank == 0):
+    subprocess.run([sys.executable, __file__, str(child)], check=True)
+"""
+
+
+@pytest.mark.slow
+def test_each_process_writes_a_json_file_of_its_own(command, tmp_path):
+    (tmp_path / "main.py").write_text(RANKS)
+    code, _, errors = command("--json", "out.json", "main.py", "0")
+    assert code == 0, errors
+    found = {file.name: json.loads(file.read_text())["found"]["rms_norm"] for file in tmp_path.glob("out*.json")}
+    assert (found["out.json"], sorted(found.values())) == (1, [1, 2, 3])
+
+
+STATEFUL = """
+import atexit, sys, threading, torch
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.steps = torch.nn.Parameter(torch.randn(64)), torch.nn.Buffer(torch.zeros(()))
+
+    def forward(self, x):
+        assert not torch.is_grad_enabled()
+        return torch.rms_norm(x + self.steps.add_(1), (64,), self.weight)
+
+def count(x, cache):
+    total.add_(1)
+    return x + cache.add_(1) + total
+
+torch.manual_seed(0)
+with torch.device(sys.argv[1]):
+    blocks, x, cache, total = [Block(), Block()], torch.randn(4, 64), torch.zeros(64), torch.zeros(())
+blocks[0].compile(fullgraph=True)
+blocks[1].compile(fullgraph=True)
+counting, whole = torch.compile(dynamic=True)(count), torch.compile(torch.nn.SiLU())
+uncopied = torch.compile(lambda x, lock: x)
+torch.compile(torch.sin), torch.compile(torch.cos, backend="eager")(x)
+with torch.inference_mode():
+    for _ in range(3):
+        x = whole(counting(blocks[1](blocks[0](x)), cache))
+        print(x.sum().item(), total.item(), torch.rand(()).item())
+uncopied(x, threading.Lock())
+atexit.register(lambda: print([block.steps.item() for block in blocks], cache.sum().item(), torch.rand(()).item()))
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_compare_measures_each_compiled_function_and_changes_no_result(device, command, tmp_path):
+    (tmp_path / "main.py").write_text(STATEFUL)
+    code, printed, errors = command("--force", "--json", "out.json", "main.py", device, tool="compare")
+    assert (code, printed) == (3, finished([sys.executable, "main.py", device])[1]), errors
+    block, count, silu, uncopied = found = json.loads((tmp_path / "out.json").read_text())
+    names = [(each["name"], each["calls"]) for each in found]
+    assert names == [("Block", 6), ("count", 3), ("SiLU", 3), ("<lambda>", 1)]
+    assert [each["failure"] for each in (block, count, silu)] == [None] * 3
+    assert block["comparison"]["report"]["fused"] == {"rms_norm": 1}
+    assert block["comparison"]["fuse_pass"]["error"] < 1e-5
+    assert "could not be copied" in uncopied["failure"]
+    assert re.search(r"(?s)== Block, 6 calls ==.*95% interval.*== count, 3 calls ==", errors)

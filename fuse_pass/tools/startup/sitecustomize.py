@@ -1,4 +1,4 @@
-"""Python runs this as it starts a process of `fuse-pass run`, which puts this directory on PYTHONPATH.
+"""Python runs this as it starts a process of `fuse-pass run` or `compare`, which put this directory on PYTHONPATH.
 
 It imports neither torch nor fuse_pass, since a script may first set variables that they read as they are imported.
 """
@@ -8,8 +8,10 @@ import functools
 import importlib.util
 import json
 import os
+import platform
 import sys
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from typing import Any
 
 RUN = json.loads(os.environ.get("FUSE_PASS_RUN", "{}"))
@@ -39,19 +41,27 @@ def redirect(torch: Any) -> None:
 
     @functools.wraps(stock)
     def compile(*args: Any, **kwargs: Any) -> Any:
-        from fuse_pass.tools.launcher import redirected
-
-        return stock(*args, **redirected(kwargs, RUN["options"]))
+        tool = importlib.import_module(RUN["tool"])
+        return tool.compile_for_script(stock, RUN["options"], *args, **kwargs)
 
     torch.compile = compile
 
 
 def print_report() -> None:
-    launcher = sys.modules.get("fuse_pass.tools.launcher")
-    if text := launcher and launcher.summary():
+    tool = sys.modules.get(RUN["tool"])
+    if summary := tool and tool.summary():
+        text, as_json = summary
         say(text)
+        if RUN["json"]:
+            json_file().write_text(as_json)
     elif os.getpid() == RUN["pid"]:
         say("fuse-pass: this process compiled nothing. It must call torch.compile with Inductor, and run the result.")
+
+
+def json_file() -> Path:
+    """Return the file of this process. Those that the script has started have their host and id in the name."""
+    file = Path(RUN["json"])
+    return file if os.getpid() == RUN["pid"] else file.with_stem(f"{file.stem}.{platform.node()}.{os.getpid()}")
 
 
 def say(text: str) -> None:

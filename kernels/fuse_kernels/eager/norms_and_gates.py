@@ -94,6 +94,8 @@ class SwiGLU7(nn.Module):
         gate, linear = f"min({{0}}, {float(limit)!r})", f"min(max({{1}}, {-float(limit)!r}), {float(limit)!r})"
         return _run("swiglu", f"{gate} * sigmoid({float(alpha)!r} * {gate}) * ({linear} + 1)", [x], dtype, ways=2)
 
+    forward_cuda, forward_npu = forward, forward_native  # vLLM-Omni's callers may name the platform.
+
 
 def _check_norm(x: Tensor, weight: Tensor, eps: float) -> None:
     checks.eps(eps)
