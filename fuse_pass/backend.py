@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from . import faults
@@ -59,14 +60,14 @@ class FusedBackend(dict[str, Any]):
             publish(Report(_notes=[note]))
             return module.forward if dynamo.must_compile_frame() else dynamo.run_frame_in_python(note)
         marker_comparison.keep_whole(module)
+        if training and not (ours.exact or ours.force) and has_supported_device(module.graph):
+            announcing.advise_no_grad(lambda: _no_grad_fuses_more(module, inputs, inductor, ours))
         if ours.exact:
             compiled, report = _compile_exactly(module, inputs, inductor, ours, training)
         elif (ours.force or has_supported_device(module.graph)) and not inductor.why_no_sites():
             compiled, report = _compile(module, inputs, inductor, ours, training)
         compiled = compiled or inductor(module, inputs)
-        if report is None and announcing.wants_report(
-            module if training else None
-        ):  # a cache hit, or an untouched graph
+        if report is None and announcing.wants_report():  # a cache hit, or a graph that went to Inductor untouched
             report = analyse(module, inputs, inductor, ours)
         announcing.announce(report and joined([report, break_after(module)]), ours.rival)
         return dynamo.for_aot_compile(compiled)
@@ -142,15 +143,24 @@ def _table(inductor: Inductor, options: Options) -> Table:
     return inductor.table(options.kept_whole, eager_ops.DECOMPOSED if options.exact else None)
 
 
-def analyse(module: GraphModule, inputs: Sequence[Any], inductor: Inductor, options: Options) -> Report:
-    """Return what a backend with those options would report of a graph."""
-    fuse = FusePass(options, wants_gradients(module))
+def analyse(
+    module: GraphModule, inputs: Sequence[Any], inductor: Inductor, options: Options, no_grad: bool = False
+) -> Report:
+    """Return what a backend with those options would report of a graph, or of that graph under `no_grad`."""
+    fuse = FusePass(options, wants_gradients(module) and not no_grad)
     try:
         imports.require_all()
-        inductor.trace_only(module, inputs, _table(inductor, options), fuse.fuse)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not no_grad):
+            inductor.trace_only(module, inputs, _table(inductor, options), fuse.fuse)
     except Exception as error:
         return _after(error, module, inputs, inductor, options)
     return joined(fuse.reports)
+
+
+def _no_grad_fuses_more(module: GraphModule, inputs: Sequence[Any], inductor: Inductor, options: Options) -> bool:
+    options = dataclasses.replace(options, verify=False)
+    fused = analyse(module, inputs, inductor, options, no_grad=True).fused
+    return bool(fused and fused - analyse(module, inputs, inductor, options).fused)
 
 
 def _after(

@@ -73,6 +73,8 @@ class StandalonePass(FusePass):
             if training and not self.options.force:  # A norm whose statistics are saved is not recomposed, or found.
                 report._notes.append("gradients are wanted, so only attention and what needs no gradient is rewritten")
             announcing.announce(report)
+            if report._lost_to_gradients:
+                announcing.advise_no_grad(lambda: True)
         self.call_theirs(graph)
 
     def _fused_or_untouched(self, graph: Graph, training: bool) -> Report:

@@ -11,6 +11,7 @@ LAUNCH = 2**24  # Memory moves this many bytes in the time that a launch takes.
 LAUNCH_BOUND = 2**23  # In a site that moves no more bytes, one more launch costs more than a faster kernel saves.
 BARRIER = 2  # A tensor that Inductor would have kept in registers is written and read.
 MOST_FLOORS = 2
+GRADIENTS = "gradients are wanted; use torch.no_grad() for inference"
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Decision:
     fuse: bool
     reason: str
     lacks_only_a_gpu: bool = False
-    lacks_only_no_grad: bool = False
+    lacks_only_no_grad: bool = False  # It pays even beside the backward pass, whose reads make most sites look costly.
     saving: Cost = Cost()  # over Inductor, after the barriers, if the site is fused or lacks only a GPU
 
 
@@ -71,7 +72,7 @@ def decide(estimate: Estimate, description: str, force: bool, training: bool) ->
     saving = _net_saving(estimate)
     if force:
         return Decision(True, f"forced: {description}", saving=saving)
-    loss = "gradients are wanted; use torch.no_grad() for inference" if training else _loss(estimate)
+    loss = GRADIENTS if training else _loss(estimate)
     if loss and estimate.no_kernel:
         return Decision(False, f"{estimate.no_kernel}; also, {loss}")
     if loss:

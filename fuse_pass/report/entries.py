@@ -51,7 +51,7 @@ class Report:
     graphs: list[str] = field(default_factory=list)  # For each graph, this has the name of its module or function.
     _notes: list[str] = field(default_factory=list, repr=False)  # on whole graphs
     _faults: list[Exception] = field(default_factory=list, repr=False)  # ours, after which Inductor took over
-    _lost_to_gradients: list[str] = field(default_factory=list, repr=False)  # the sites that `no_grad` would gain
+    _lost_to_gradients: list[str] = field(default_factory=list, repr=False)  # some sites that `no_grad` would gain
 
     @property
     def found(self) -> Counter[str]:

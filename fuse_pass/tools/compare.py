@@ -1,6 +1,7 @@
 """Whether the backend is worth it for one model."""
 
 import contextlib
+import copy
 import functools
 import json
 import math
@@ -165,15 +166,17 @@ class _Deployment:
     def __init__(self, backend: FusedBackend, keywords: Mapping[str, Any]) -> None:
         self.backends: dict[str, Any] = {"inductor": _stock, "fuse_pass": backend}
         self.keywords = keywords
-        self.cuda_graphs = self._compiled(torch.neg, backend).get_compiler_config()["triton.cudagraphs"]
+        trial = self._compiled(torch.neg, backend, fullgraph=False)  # Under `fullgraph`, torch keeps no config.
+        self.cuda_graphs = trial.get_compiler_config()["triton.cudagraphs"]
 
     def compiled(self, model: Callable[..., Any], name: str) -> Callable[..., Any]:
         """The backend is a new object, for which Dynamo has no compiled code yet."""
         return self._compiled(model, functools.partial(self.backends[name]))
 
-    def _compiled(self, model: Callable[..., Any], backend: Any) -> Any:
-        keywords = {name: dict(value) if isinstance(value, dict) else value for name, value in self.keywords.items()}
-        return torch.compile(model, backend=backend, **keywords)  # It takes entries out of `options`.
+    def _compiled(self, model: Callable[..., Any], backend: Any, **changes: Any) -> Any:
+        keywords = {**self.keywords, **changes}
+        keywords["options"] = copy.copy(keywords.get("options"))  # `torch.compile` takes entries out of it.
+        return torch.compile(model, backend=backend, **keywords)
 
 
 def _stock(module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, **given: Any) -> Any:

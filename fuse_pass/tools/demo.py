@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,7 +51,8 @@ def _decoding_step(on_gpu: bool, dtype: torch.dtype) -> _Call:
         num_hidden_layers=layers, num_attention_heads=heads, num_key_value_heads=heads // 2, **widths
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    kwargs = {"past_key_values": transformers.StaticCache(config, max_cache_len=slots), "use_cache": True}
+    cache = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by release
+    kwargs = {cache: transformers.StaticCache(config, max_cache_len=slots), "use_cache": True}
     model(torch.randint(config.vocab_size, (1, prompt)), **kwargs)
     title = f"a decoding step of transformers' Qwen3, {config.hidden_size} wide and {layers} deep"
     return _Call(title, model, torch.randint(config.vocab_size, (1, 1)), kwargs, "reduce-overhead")

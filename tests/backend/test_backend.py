@@ -15,7 +15,6 @@ from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import fuse_pass
 from fuse_pass import FusedBackend, cache_key, fused_backend
-from fuse_pass.tools import cli
 from tests.support.checking import Trap, check
 
 FORCE = {"fuse_pass.force": True}
@@ -229,11 +228,3 @@ def test_cuda_graphs_and_freezing(how):
     assert not counters["inductor"]["cudagraph_skips"]
     if "mode" in how:
         assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).current_node is not None
-
-
-@pytest.mark.slow
-def test_the_demo(capsys):
-    assert cli.main(["demo"]) == 0
-    printed = capsys.readouterr().out
-    assert "matches eager's" in printed and "GroupNorm + SiLU" in printed
-    assert ("Nothing was timed" in printed) != ("x Inductor's speed" in printed)

@@ -14,6 +14,7 @@ from fuse_kernels import hardware
 from fuse_pass import backend
 from fuse_pass._torch import inductor_compile
 from fuse_pass.report import announcing
+from tests.support.blocks import Block, inputs
 
 WAYS = {
     "backend": lambda **options: {"backend": fuse_pass.FusedBackend(**options)},
@@ -93,7 +94,7 @@ def cache_hits(monkeypatch):
     monkeypatch.setattr(inductor_compile.Inductor, "with_table", lambda _, module, *args: module.forward)
 
 
-ADVICE = "runs in eval mode with gradients on, so fuse_pass leaves 1 site unfused. For inference, call it under torch.no_grad()."
+ADVICE = "runs in eval mode with gradients on, so fuse_pass leaves work to Inductor that it could fuse. For inference, call it under torch.no_grad()."
 
 
 @pytest.mark.usefixtures("cpu_as_a_card", "cache_hits")
@@ -113,7 +114,7 @@ QUIET = {
     "an adapter": lambda x: (nn.Sequential(Layer(), Layer().requires_grad_(False)).eval(), x),
     "an input that is optimised": lambda x: (Layer().eval(), x.requires_grad_()),
     "no site": lambda x: (nn.PReLU().eval(), x),
-    "a site that would not pay": lambda x: (nn.Sequential(nn.PReLU(), nn.RMSNorm(64)).eval(), x),
+    "a site that would not pay": lambda x: (nn.Linear(64, 64).eval(), x),
 }
 
 
@@ -124,7 +125,9 @@ def test_real_gradients_and_idle_advice_give_no_warning(case):
     model, x = QUIET[case](torch.ones(32, 64))
     with heard() as messages, fuse_pass.record() as report:
         assert torch.compile(model, backend="fuse_pass")(x).requires_grad
-    assert (bool(report._lost_to_gradients), messages) == ("site" not in case, [])
+    assert report.graphs and messages == []
+    with torch.no_grad():
+        assert bool(fuse_pass.explain(model, x).fused) == ("site" not in case)
 
 
 @pytest.mark.usefixtures("no_code")
@@ -141,6 +144,9 @@ def test_without_a_gpu_there_is_nothing_to_warn_of():
 def test_a_real_compilation_warns(where, way, request):
     if where == "cpu":
         request.getfixturevalue("cpu_as_a_card")
+    block, args = Block().to(where).eval(), [given.to(where) for given in inputs()]
     with heard() as messages, torch._functorch.config.patch(enable_autograd_cache=False):
-        torch.compile(Layer().to(where).eval(), **WAYS[way]())(torch.ones(32, 64, device=where))
-    assert messages == [f"Layer {ADVICE}"]
+        result = torch.compile(block, **WAYS[way](disable="attention"))(*args)
+    assert messages == [f"Block {ADVICE}"]
+    got, want = (torch.autograd.grad(y[..., 0].sum(), block.q.weight) for y in (result, block(*args)))
+    torch.testing.assert_close(got, want, rtol=1e-2, atol=1e-2)

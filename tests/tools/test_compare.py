@@ -174,14 +174,17 @@ def scaled(x, mode=1, dynamic=1, options=1, backend=1):
 
 
 def test_both_sides_get_the_mode_and_the_model_gets_every_keyword(compilations):
-    backend, given = fuse_pass.FusedBackend(disable="rms_norm"), []
-    compare = fuse_pass.compare_with(mode="reduce-overhead", dynamic=True, backend=backend)
+    backend = fuse_pass.FusedBackend(disable="rms_norm")
+    compare = fuse_pass.compare_with(mode="reduce-overhead", dynamic=True, fullgraph=True, backend=backend)
     assert "disable" in compare(scaled, torch.ones(4, 16), mode=2).report.sites[0].reason
     assert compilations == [({"triton.cudagraphs": True}, True)] * 2
     keywords = {"mode": "a", "dynamic": "b", "options": "c", "backend": "d", "model": "e", "how": "f"}
+
+    def needs_all(x, *, mode, dynamic, options, backend, model, how):
+        return x + 1
+
     for each in (compare, fuse_pass.compare):
-        each(lambda x, **kwargs: given.append(kwargs) or x + 1, torch.ones(4), **keywords)
-    assert given and all(kwargs == keywords for kwargs in given)
+        assert each(needs_all, torch.ones(4), **keywords).report.graphs == ["needs_all"]
 
 
 def test_stock_inductor_gets_neither_our_options_nor_our_pass(compilations):
