@@ -159,6 +159,7 @@ def test_a_users_pass_in_inductors_config_takes_effect_and_is_in_the_cache_key(h
 
 @pytest.mark.parametrize("device", [SLOW_CPU, GPU])
 @pytest.mark.parametrize("deploy", [deployments.training, deployments.lora_training])
+@pytest.mark.filterwarnings("ignore:.* runs in eval mode with gradients on")  # The workloads are trained in that mode.
 def test_gradients_are_as_close_to_eagers_as_inductors(deploy, device):
     work = deploy(workload(device, BF16))
 

@@ -17,7 +17,7 @@ from fuse_pass._torch import inductor_compile
 from fuse_pass.tools import cli, launcher
 from tests.support.snippets import ROOT
 
-NOTHING = "fuse-pass: this process compiled nothing. It must call torch.compile with Inductor, and run the result.\n"
+NOTHING = "fuse-pass: this process compiled nothing with Inductor or fuse_pass. Its children report separately.\n"
 COMMAND = [sys.executable, "-c", "import fuse_pass.tools.cli; fuse_pass.tools.cli.main()", "run"]
 
 

@@ -55,7 +55,7 @@ def print_report() -> None:
         if RUN["json"]:
             json_file().write_text(as_json)
     elif os.getpid() == RUN["pid"]:
-        say("fuse-pass: this process compiled nothing. It must call torch.compile with Inductor, and run the result.")
+        say("fuse-pass: this process compiled nothing with Inductor or fuse_pass. Its children report separately.")
 
 
 def json_file() -> Path:
