@@ -7,18 +7,17 @@ from torch.fx import Graph
 
 from fuse_kernels import hardware
 from fuse_kernels.ops.attention.tiling import LARGE_TILES, is_decoding
-from fuse_kernels.sizes import hint, same
+from fuse_kernels.ops.attention.wide import why_slower
+from fuse_kernels.sizes import Size, hint, plain, same
+from fuse_pass._torch import settings
 from fuse_patterns.attention.found import Found
 from fuse_patterns.attention.operands import Heads
-from fuse_patterns.fx.nodes import aten, fake, is_tensor, numel
+from fuse_patterns.fx.nodes import aten, depends_on_data, fake, is_tensor
 
 from .model import Cost, Estimate
 
 FEWEST_KEYS_TO_DECODE = 128
 SHORTEST_PROMPT = 512
-SCORE_BYTES = 6  # Between two products, a score is held in fp32 and its weight in 16 bits.
-MOST_PARTS = 16
-FEWEST_WIDE_TOKENS = 1024
 UNTUNED = "its speed beside this card's library has not been measured"
 
 
@@ -62,23 +61,31 @@ def drawback_of_kernel(found: Found, heads: Heads) -> str | None:
     return None
 
 
-def drawback_of_products(found: Found, parts: int) -> str | None:
+def drawback_of_products(found: Found, room: Size) -> str | None:
+    """Symbolic sizes are judged at each call."""
     result = fake(found.result)
     if result.itemsize != 2:
         return "in fp32, two products are no faster than the library on wide heads"
-    if not all(isinstance(size, int) for size in found.shape):
+    if all(isinstance(size, int) for size in found.shape):
+        if reason := why_slower(math.prod(found.shape[:2]), found.shape[2], found.shape[3], hint(room)):
+            return f"its heads are wide, but {reason}"
+    elif not counts_parts_at_run_time(found):
         return "its heads are wide, but with symbolic sizes no number of parts bounds the memory of the scores"
-    if min(found.shape[2:]) < FEWEST_WIDE_TOKENS:
-        return f"its heads are wide, but with under {FEWEST_WIDE_TOKENS} tokens one launch is as fast"
-    if parts > min(MOST_PARTS, math.prod(found.shape[:3]) // FEWEST_WIDE_TOKENS):
-        return "its heads are wide, but scores in parts large enough to be fast would raise the peak memory"
     return None if is_tuned(result.device) else UNTUNED
 
 
-def room_for_scores(graph: Graph) -> int:
+def counts_parts_at_run_time(found: Found) -> bool:
+    """The op that does so takes no mask, and is Python."""
+    symbolic = not all(isinstance(size, int) for size in found.shape)
+    return symbolic and not found.mask and fake(found.result).itemsize == 2 and not settings.generates_cpp()
+
+
+def room_for_scores(graph: Graph) -> Size:
     """Return bytes that leave the peak where it is: a library call holds its argument and its result at once."""
-    calls = [
+    calls = (
         node for node in graph.nodes if node.target in (aten.convolution.default, aten.mm.default, aten.addmm.default)
-    ]
-    largest = max((numel(node) * fake(node).itemsize for node in calls if is_tensor(node)), default=0)
-    return 3 * largest // 2
+    )
+    sizes = (
+        fake(node).numel() * fake(node).itemsize for node in calls if is_tensor(node) and not depends_on_data(node)
+    )
+    return plain(3 * max(sizes, key=hint, default=0) // 2)

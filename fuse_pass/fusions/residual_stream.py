@@ -21,6 +21,7 @@ from fuse_patterns.fx.nodes import (
     is_generated,
     is_noop,
     is_tensor,
+    is_view,
     memory_of,
     numel,
     readers,
@@ -144,9 +145,14 @@ def match(node: Node, context: Context) -> Site | None:
         earlier = cone(core.nodes, stop=claimed) - core.nodes
         return around(core.nodes, _is_pointwise, {*claimed, *itertools.filterfalse(_is_pointwise, earlier)})
 
+    def behind_views() -> Region:
+        """Read what is in memory through the graph's own views, as where they merge an attention's heads into a row."""
+        views = filter(is_view, cone(core.nodes, stop=claimed) - core.nodes)
+        return around(core.nodes, can_follow, {*claimed, *(v for v in views if not is_generated(memory_of(v)))})
+
     starts = dict.fromkeys([core.nodes | _shared_producers(core, claimed), core.nodes])
     attempts = [partial(around, start, passes) for start in starts for passes in (can_follow, _is_no_copy)]
-    region = best_of([*attempts, alone, partial(up_to, [core.result], claimed)], core.nodes)
+    region = best_of([*attempts, behind_views, alone, partial(up_to, [core.result], claimed)], core.nodes)
     parts = region.nodes.union(source(part) for part in region.nodes if part.target is operator.getitem)
     cores = {part: found for part in sorted(parts) if (found := core if part is node else core_at(part))}
     return row_site(_described(region, cores), context)

@@ -20,8 +20,9 @@ from fuse_pass.report.tables import counted
 
 _REPORTS: list[Report] = []  # one a graph, from every thread
 _GAPS = Gaps()
-os.register_at_fork(after_in_child=_REPORTS.clear)
-os.register_at_fork(after_in_child=_GAPS.clear)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_REPORTS.clear)
+    os.register_at_fork(after_in_child=_GAPS.clear)
 
 
 def command_line(script: Sequence[str], is_module: bool) -> list[str]:

@@ -94,7 +94,8 @@ class _Function:
 
 _FUNCTIONS: dict[Any, _Function] = {}
 _ENDED = threading.Event()
-os.register_at_fork(after_in_child=_FUNCTIONS.clear)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_FUNCTIONS.clear)
 
 
 def compile_for_script(

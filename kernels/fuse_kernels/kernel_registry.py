@@ -19,6 +19,7 @@ _OPS = {
     "group_norm": (ANY_CARD, "GroupNorm with the bias, activation and padding around it"),
     "attention": (ANY_CARD, "Attention that repeats no keys and skips masked blocks"),
     "visible_blocks": (ANY_CARD, "The list of the blocks that an attention mask leaves visible"),
+    "softmax": (ANY_CARD, "The softmax between the two products of wide heads with symbolic sizes"),
     "narrow_convolution": (ANY_CARD, "A convolution with a handful of output channels"),
 }
 _FUNCTIONS = {

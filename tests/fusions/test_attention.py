@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 from benchmarks.models import randn
@@ -234,6 +235,20 @@ def test_a_wide_head_becomes_two_products():
         " ".join(rewritten(sdpa, *qkv(1, 1, 1, 8, 8, 512)).work),
         """convert_element_type convert_element_type bmm mul amax sub exp sum div convert_element_type bmm clone""",
     )
+
+
+def test_a_wide_head_of_symbolic_sizes_compiles_once(device):
+    def fn(x, w):
+        return sdpa(x, x, x), F.linear(x.repeat(8, 1, 1, 1), w)
+
+    backend, result = rewriting()
+    compiled, w = torch.compile(fn, backend=backend), torch.randn(320, 320).bfloat16()
+    with torch.no_grad(), torch._dynamo.config.patch(error_on_recompile=True):
+        for tokens in (2048, 9, 1104) if device == "cuda" else (16, 9):
+            x = (0.3 * torch.randn(1, 1, tokens, 320)).bfloat16()
+            torch._dynamo.mark_dynamic(x, 2)
+            torch.testing.assert_close(compiled(x, w)[0], fn(x, w)[0], atol=0.01, rtol=0.02)
+    assert "wide_attention" in result.work
 
 
 @pytest.mark.parametrize("parts", [1, 3])

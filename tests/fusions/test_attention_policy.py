@@ -29,6 +29,7 @@ POLICY = {
     "prompt_fp32": (grouped, (1, 4, 2, 512, 512, 64, 64, F32), lambda: band(512, 512), "in fp32"),
     "dropout": (lambda *args: grouped(*args, dropout_p=1e-9), (1, 4, 2, 20, 20), None, "dropout"),
     "wide": (beside_a_projection, (1, 1, 1, 2048, 2048, 512), None, "wide heads"),
+    "wide_and_odd": (beside_a_projection, (1, 1, 1, 2048, 2047, 512), None, "no multiple of 8"),
     "wide_alone": (sdpa, (1, 1, 1, 2048, 2048, 512), None, "would raise the peak memory"),
 }  # fmt: skip
 

@@ -3,12 +3,14 @@
 import dataclasses
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from fuse_kernels.ops.attention.visible_blocks import VisibleBlocks
+from fuse_kernels.ops.attention.wide import Softmax, wide_attention
 from tests.support.attention import ATTENTIONS, LEAST, attention, band, filled, padded, qkv, summary_of
 from tests.support.checking import TOLERANCE, compare
 
@@ -92,3 +94,28 @@ def test_bad_arguments_are_named(change, message):
     op = attention(*qkv(2, 2, 1, 4, 40), padded(2, 4, 40))
     with pytest.raises(ValueError, match=message):
         dataclasses.replace(op, **change(op))()
+
+
+@pytest.mark.parametrize(
+    ("keys", "scale", "bf16"), [(1, 1.0, True), (37, -0.3, False), (4096, 0.05, True), (9000, 40.0, False)]
+)
+def test_the_softmax_matches_the_reference(keys, scale, bf16, kernel_device):
+    scores = 20 * torch.randn(2, 3, keys)
+    scores[0, 0, -1], scores[0, 1, : keys // 2] = torch.nan, -torch.inf * scale
+    op = Softmax(scores, scale, bf16)
+    torch.testing.assert_close(op.run_kernels(132)[0], op.run_reference()[0], atol=1e-6, rtol=0.01, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "room", "parts"), [(2056, 2**30, 1), (2056, 2**24 + 2**22, 3), (2056, 2**20, 0), (2055, 2**30, 0)]
+)
+def test_wide_heads_count_their_parts_at_each_call(tokens, room, parts):
+    with torch.device("cuda"):
+        q, k, v = qkv(2, 1, 1, tokens, tokens, 320)
+    with mock.patch.object(Softmax, "run_kernels", autospec=True, side_effect=Softmax.run_kernels) as launched:
+        got = wide_attention(q, k, v, 0.1, room)
+    assert launched.call_count == parts and got.is_contiguous()
+    torch.testing.assert_close(
+        got.float(), F.scaled_dot_product_attention(q.float(), k.float(), v.float(), scale=0.1), atol=0.02, rtol=0.02
+    )

@@ -14,6 +14,7 @@ from benchmarks.models import randn
 from benchmarks.subgraphs import SUBGRAPHS
 from fuse_kernels import hardware, ops
 from fuse_kernels.op import Op
+from fuse_kernels.ops.attention.wide import Softmax
 from fuse_kernels.plan import map_tensors
 from fuse_pass.options import FAMILIES
 from tests.support import offline
@@ -58,6 +59,7 @@ DIRECT = {
     "try_scaled_residual_exact": lambda fn: fn(**residual_arguments(3)),
     "SwiGLU7": lambda kind: kind()(randn(3, 128)),
 }
+OTHER_OPS = {"narrow": NARROW["widest"], "softmax": lambda: Softmax(torch.empty(8, 16384), 0.5, True)}
 LARGEST_TILES = ("decoding_slopes", "decoding_widest_fp32", "prompt_unmasked_capped", "prompt_widest")
 
 
@@ -81,13 +83,13 @@ def image_op(name):
         return IMAGE_OPS[name]().op
 
 
-def narrow_op(name):
+def other_op(name):
     with torch.device("meta"):
-        return NARROW[name]()
+        return OTHER_OPS[name]()
 
 
-def narrow_targets(name):
-    return [targets(offline.build_direct(narrow_op(name), card)) for card in CARDS]
+def other_targets(name):
+    return [targets(offline.build_direct(other_op(name), card)) for card in CARDS]
 
 
 def image_targets(name):
@@ -140,7 +142,7 @@ def matvec_targets(name):
     + [(row_targets, name) for name in ROW_SITES]
     + [(direct_targets, name) for name in DIRECT]
     + [(attention_targets, name) for name in LARGEST_TILES]
-    + [(narrow_targets, "widest")]
+    + [(other_targets, name) for name in OTHER_OPS]
     + [(matvec_targets, name) for name in ("clamped_and_packed", "experts", "fp8")],
 )
 def test_it_builds_for_every_card(pretending, build, name):
@@ -155,13 +157,13 @@ def image_kernels():
     called = {name for function in functions for name in function.__code__.co_names}
     launched = {launch.kernel.__name__ for name in IMAGE_OPS for launch in image_op(name).plan(132).launches}
     launched |= {launch.kernel.__name__ for op in attention_ops("decoding_slopes") for launch in op.plan(132).launches}
-    launched |= {launch.kernel.__name__ for launch in narrow_op("image").plan(132).launches}
+    launched |= {launch.kernel.__name__ for name in OTHER_OPS for launch in other_op(name).plan(132).launches}
     return {function.__name__ for function in functions} - called, launched
 
 
 def test_no_kernel_family_or_direct_function_is_left_out(pretending):
     written, launched = pretending(image_kernels)
     assert written == launched - {"_channel_norm", "_pointwise"}  # Those two are generated.
-    assert {"attention", "convolution", "matvec", "norm_act", *ROW_SITES.values()} == set(FAMILIES)
+    assert {"attention", "convolution", "matvec", "norm_act", *ROW_SITES.values()} == set(FAMILIES) - {"epilogue"}
     launch_nothing = {"available", "H3_VAE_OPERATOR_TABLE", "H3VAEOperatorSet", "resolve_h3_vae_operators"}
     assert {*launch_nothing, "KernelInfo", "registry", *DIRECT} == set(fuse_kernels.__all__)

@@ -10,6 +10,7 @@ from torch import nn
 from fuse_kernels import apply_group_norm_silu, hardware
 from fuse_kernels.op import OPS
 from fuse_kernels.ops.attention.visible_blocks import VisibleBlocks
+from fuse_kernels.ops.attention.wide import Softmax
 from fuse_kernels.ops.matvec import Matvec
 from fuse_kernels.ops.restride import restride
 from tests.support.attention import ATTENTIONS, band
@@ -26,6 +27,7 @@ CHECKED |= {
     "attention": ATTENTIONS["decoding_tiled_sinks"],
     "matvec": lambda: Matvec("test", [torch.randn(2, 8), torch.randn(5, 8)], PRODUCT, []),
     "narrow_convolution": NARROW["image"],
+    "softmax": lambda: Softmax(torch.randn(3, 5), 0.5, True),
     "visible_blocks": lambda: VisibleBlocks(band(40, 70), -1e9, 16, 32),
 }
 

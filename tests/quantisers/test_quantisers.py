@@ -155,6 +155,29 @@ return t0.1, t0""",
 
 
 @pytest.mark.once
+def test_the_cat_may_have_the_merged_heads_of_an_attention(kernels):
+    def fn(heads, x):
+        y = torch.cat([heads.transpose(1, 2).flatten(2), F.gelu(x, approximate="tanh")], -1)
+        return by_torchao(PerRow())(y)
+
+    result = checked(fn, (randn(2, 3, 4, 32).transpose(1, 2), 3 * randn(2, 3, WIDTH)), kernels)
+    assert (result.work, result.report.sites[0].absorbed) == (["swiglu"], "activation + cat + fp8")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spread", [0.1, 1, 4])
+def test_a_large_gelu_is_quantised_to_eagers_bytes(spread):
+    def fn(x):
+        return by_torchao(PerRow())(F.gelu(x, approximate="tanh"))[0]
+
+    x = spread * torch.randn(512, 12288, device="cuda", dtype=torch.bfloat16)
+    with fuse_pass.record() as report:
+        got = torch.compile(fn, backend="fuse_pass")(x)
+    assert report.fused["swiglu"] == 1
+    assert (got.view(torch.uint8) == fn(x).view(torch.uint8)).float().mean() > 0.999
+
+
+@pytest.mark.once
 def test_blocks_share_one_pass_with_the_residual_sum(kernels):
     assert_expected_inline(
         as_on_a_cpu(checked(*layer("modulated", "torchao_blocks"), kernels).text),

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fuse_kernels.sizes import cdiv, hint, same
+from fuse_kernels.ops.attention.wide import MOST_PARTS, parts_for, wide_attention
+from fuse_kernels.sizes import Size, cdiv, hint, same
 from fuse_pass._torch import fx_graph, settings
 from fuse_pass.cost import attention as costs
 from fuse_pass.cost.model import Estimate
@@ -23,21 +24,25 @@ class WideSite(Site):
     description = "wide heads"
     is_final = True
 
-    def __init__(self, found: Found, room: int) -> None:
-        self.found, self.nodes = found, found.nodes
-        self.parts = cdiv(costs.SCORE_BYTES * math.prod(map(hint, found.shape)), max(room, 1))
+    def __init__(self, found: Found, room: Size) -> None:
+        self.found, self.nodes, self.room = found, found.nodes, room
 
     def estimate(self) -> Estimate | str:
         if settings.generates_cpp() and not same(math.prod(self.found.shape[:2]), 1):
             return "Inductor's C++ wrapper has no batched product with a result in fp32 under torch 2.11"
-        return costs.estimate(self.found, None, costs.drawback_of_products(self.found, self.parts))
+        return costs.estimate(self.found, None, costs.drawback_of_products(self.found, self.room))
 
     def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
         found, call = self.found, self.found.operator
         assert call
         given = arguments(call)
         operands = [given.get(name) for name in ("query", "key", "value", MASK_NAMES[call.target])]
-        parts = min(self.parts, costs.MOST_PARTS) if isinstance(found.shape[2], int) else 1
+        if costs.counts_parts_at_run_time(found):
+            room = builder.size(call, self.room)
+            return [(found.result, builder.call(call, wide_attention, *operands[:3], found.scale, room))]
+        batch, heads, queries, keys = map(hint, found.shape)
+        parts = min(parts_for(batch * heads, queries, keys, hint(self.room)), MOST_PARTS)
+        parts = parts if isinstance(found.shape[2], int) else 1
         traced, inputs = fx_graph.traced_call(in_parts, (*operands, found.scale, parts), {})
         traced.eliminate_dead_code()
         return [(found.result, builder.inline(call, traced, inputs))]

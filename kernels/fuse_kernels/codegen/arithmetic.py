@@ -145,6 +145,8 @@ class Arithmetic:
             op, args = "mul", (args[0], number(-1))
         elif op == "div" and dtype == F32 and _multiplies_instead(*args):
             op, args = "mul", (args[0], number(1 / args[1].args[0]))
+        elif op == "add" and dtype == F32 and number(1) in args and (tanh := _one_of(args, "tanh")):
+            return self.let(f"one_plus_tanh({self.typed(tanh.args[0], F32)})")
         elif op in CONVERSIONS:
             if not self._is_packed(value):
                 return self.typed(args[0], dtype)
@@ -227,6 +229,10 @@ class Arithmetic:
         for axis in (1, 0) if heads else (1,):
             total = f"tl.sum({total}, {axis}, keep_dims=True)" if adds else f"amax({total}, {axis})"
         return self.let(total)
+
+
+def _one_of(values: Sequence[Value], op: str) -> Value | None:
+    return next((value for value in values if value.op == op), None)
 
 
 def _multiplies_instead(dividend: Value, divisor: Value) -> bool:

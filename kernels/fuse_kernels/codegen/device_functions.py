@@ -72,6 +72,12 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def one_plus_tanh(x: tl.tensor) -> tl.tensor:
+    """The sum, as in a GELU, hides the error of a small tanh, for which the library would branch to a polynomial."""
+    return tl.fma(sigmoid(2.0 * x), 2.0, -1.0) + 1.0
+
+
+@triton.jit
 def exp2(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x) if INTERPRETED else libdevice.exp2(x)
 
