@@ -10,12 +10,12 @@ import json
 from pathlib import Path
 
 from benchmarks import chart, results, rivals, tables
-from benchmarks.subgraphs import SUBGRAPHS
+from benchmarks.targets import OVER_FLOOR
 
 
 def lacking(found: results.Results) -> list[str]:
     def wanted(name: str) -> list[str]:
-        return ["eager", results.STOCK, results.OURS, *rivals.backends_for(name), *["floor"] * (name in SUBGRAPHS)]
+        return ["eager", results.STOCK, results.OURS, *rivals.backends_for(name), *["floor"] * (name in OVER_FLOOR)]
 
     return [f"{name} under {each}" for name in found for each in wanted(name) if "us" not in found[name].get(each, {})]
 
@@ -31,8 +31,8 @@ def main() -> None:
         parser.error(f"there is no time for {', '.join(missing)}; rivals need --rivals")
     text = results.text(results.load() | given)
     merged = json.loads(text)
-    if len(releases := results.releases(merged)) > 1:
-        parser.error(f"this would mix {' with '.join(sorted(releases))}; measure every workload on one")
+    if len(settings := results.settings(merged)) > 1:
+        parser.error(f"this would mix {' with '.join(sorted(settings))}; measure every workload on one")
     page = tables.rewritten(tables.PAGE.read_text(), merged)
     chart.draw(merged)
     tables.PAGE.write_text(page)

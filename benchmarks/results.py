@@ -20,12 +20,9 @@ def speedup(rows: Rows, key: str) -> float:
     return rows[STOCK][key] / rows[OURS][key]
 
 
-def card(rows: Rows) -> str:
-    return rows["eager"]["card"].removeprefix("NVIDIA ").split()[0]
-
-
-def releases(results: Results) -> set[str]:
-    return {f"torch {rows['eager']['torch'].partition('+')[0]}" for rows in results.values()}
+def settings(results: Results) -> set[str]:
+    """Return each card with its release of torch."""
+    return {f"{rows['eager']['card']}, torch {rows['eager']['torch'].partition('+')[0]}" for rows in results.values()}
 
 
 def shortened(row: Row) -> Row:

@@ -145,6 +145,21 @@ def test_the_caches_hit_and_record_still_sees_the_sites():
             assert report.fused == {"norm_act": 1}
 
 
+@pytest.mark.slow
+def test_saved_cache_artifacts_serve_an_empty_cache(device):
+    args, results, saved = [arg.to(device) for arg in arguments()], [], None
+    for hits in (0, 1):
+        with fresh_cache(), torch.no_grad():
+            torch.compiler.reset()
+            counters.clear()
+            if saved:
+                torch.compiler.load_cache_artifacts(saved[0])
+            results.append(torch.compile(model, backend=fuse_pass.FusedBackend(force=True))(*args))
+            assert counters["inductor"]["fxgraph_cache_hit"] == hits
+            saved = torch.compiler.save_cache_artifacts()
+    assert torch.equal(*results)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

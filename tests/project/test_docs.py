@@ -3,9 +3,14 @@
 import re
 
 import pytest
+import torch
+import torch.nn.functional as F
 
+from benchmarks.models import randn
 from fuse_pass._torch import inductor_compile
+from fuse_pass.options import FAMILIES
 from tests.support import snippets
+from tests.support.graphs import rewritten
 
 PAGES = [page for page in snippets.PAGES if "```python" in page.read_text()]
 
@@ -34,3 +39,38 @@ def test_a_wrong_snippet_fails_at_its_line_of_the_page(tmp_path):
     with pytest.raises(TypeError, match="True or False") as raised:
         snippets.run(snippets.snippets(page))
     assert [entry.lineno + 1 for entry in raised.traceback if entry.path == page] == [8]
+
+
+# The shapes of the arguments of each function on the page of patterns.
+PATTERNS = {
+    "norm_act": [(2, 64, 8, 8), (2, 64, 8, 8), (64,), (64,)],
+    "convolution": [(1, 64, 8, 8), (64, 64, 3, 3)],
+    "attention": [(1, 8, 1, 64), (1, 2, 256, 64), (1, 2, 256, 64), (1, 1, 1, 256)],
+    "qk_norm_rope": [(1, 4, 9, 64), (1, 2, 9, 64), (64,), (9, 64), (9, 64)],
+    "indexer_k": [(9, 64), (9, 64), (9, 64)],
+    "gated_residual": [(2, 9, 64), (2, 9, 64), (2, 1, 64), (2, 1, 64), (2, 1, 64)],
+    "rms_norm": [(9, 64), (9, 64), (64,)],
+    "swiglu": [(9, 64), (9, 64)],
+    "matvec": [(1, 64), (128, 64), (128, 64)],
+    "epilogue": [(64, 64), (128, 64), (128,)],
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_the_code_that_the_manual_shows(family):
+    fn = snippets.run(snippets.snippets(snippets.ROOT / "docs/patterns.md"))[family]
+    args = [randn(*shape) for shape in PATTERNS[family]]
+    if family == "indexer_k":
+        args += [torch.arange(9), torch.zeros(16, 64, dtype=torch.float8_e4m3fn), torch.zeros(16, 1)]
+    assert rewritten(fn, *args, fake_gpu=True).report.fused[family]
+
+
+def test_the_readme_shows_the_graph_that_the_pass_leaves():
+    def block(x, weight, bias, gamma, beta):
+        return F.conv2d(
+            F.interpolate(F.silu(F.group_norm(x, 32, gamma, beta)), scale_factor=2), weight, bias, padding=1
+        )
+
+    result = rewritten(block, randn(1, 64, 8, 8), randn(64, 64, 3, 3) / 24, randn(64), randn(64), randn(64))
+    assert [step for step in result.work if step in ("group_norm", "convolution")] == ["group_norm", "convolution"]
+    assert "_unsafe_index" not in result.work

@@ -10,18 +10,18 @@ from benchmarks.models import MODELS
 from benchmarks.subgraphs import SUBGRAPHS
 
 
-def test_every_model_and_subgraph_has_results_with_its_rivals_and_a_row_or_is_listed_as_unmeasured():
+def test_every_model_and_subgraph_has_results_with_its_rivals_from_one_card():
     found = results.load()
-    unmeasured = re.findall(r"`(\w+)`", tables.PAGE.read_text().split(tables.UNMEASURED)[1].partition(".")[0])
-    assert sorted([*found, *unmeasured]) == sorted([*MODELS, *SUBGRAPHS]) == sorted(tables.SHOWN)
+    assert found.keys() == tables.SHOWN >= {*MODELS, *SUBGRAPHS}
     assert publish.lacking(found) == []
+    assert len(results.settings(found)) == 1
 
 
 def test_the_tables_follow_the_results():
     page, found = tables.PAGE.read_text(), results.load()
     assert tables.rewritten(page, found) == page
-    found["flux"][results.STOCK]["gpu_us"], found["flux"][results.OURS]["gpu_us"] = 30e3, 20e3
-    assert "| 30.0 → 20.0 | 1.50\N{MULTIPLICATION SIGN} (1.025) |" in tables.rewritten(page, found)
+    found["flux"][results.STOCK]["us"], found["flux"][results.OURS]["us"] = 30e3, 20e3
+    assert "| `flux` | 30.0 | 20.0 | 1.50 (1.07) |" in tables.rewritten(page, found)
 
 
 def test_the_chart_follows_the_results():
@@ -31,19 +31,17 @@ def test_the_chart_follows_the_results():
 
 
 @pytest.mark.parametrize(
-    ("gpu", "clock", "remark"),
+    ("gpu", "interval", "remark"),
     [
-        (90, 90, ""),
-        (99, 101, "a tie"),
-        (90, 100, "a tie on the clock"),
-        (60, 99, "bound by the host"),
-        (60, 105, "slower"),
-        (105, 100, "slower"),
+        (90, (1.01, 1.2), ""),
+        (90, (0.99, 1.2), "a tie"),
+        (50, (1.01, 1.2), "bound by the host"),
+        (90, (0.9, 0.99), "slower"),
     ],
 )
-def test_the_chart_tells_a_gain_from_a_tie_and_a_loss(gpu, clock, remark):
-    rows = {results.STOCK: {"gpu_us": 100, "us": 100}, results.OURS: {"gpu_us": gpu, "us": clock}}
-    assert chart.label(rows).partition(": ")[2] == remark
+def test_the_chart_tells_a_gain_from_a_tie_and_a_loss(gpu, interval, remark):
+    rows = {results.STOCK: {"us": 100}, results.OURS: {"gpu_us": gpu, "us": 90, "interval": interval}}
+    assert chart.label(rows).partition(", ")[2] == remark
 
 
 @pytest.mark.parametrize(
@@ -51,7 +49,8 @@ def test_the_chart_tells_a_gain_from_a_tie_and_a_loss(gpu, clock, remark):
     [
         ("inductor@tuned", {"failed": "..."}, "no time for gate_add under inductor@tuned"),
         ("floor", {}, "no time for gate_add under floor"),
-        ("eager", {"us": 1.0, "card": "NVIDIA H200", "torch": "2.1.0"}, "would mix torch 2.1.0"),
+        ("eager", {"us": 1.0, "card": "NVIDIA H200", "torch": "2.1.0"}, "torch 2.1.0"),
+        ("eager", {"us": 1.0, "card": "NVIDIA A100", "torch": "2.11.0"}, "would mix NVIDIA A100"),
     ],
 )
 def test_results_that_do_not_fit_are_not_published(backend, row, message, tmp_path, monkeypatch, capsys):
