@@ -15,6 +15,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Inductor's scalar C++ builds in under half the time.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")  # With bf16 instructions, a convolution's result has other strides.
 if "PYTEST_XDIST_WORKER" in os.environ:  # There is a worker for each core already.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
