@@ -1,5 +1,6 @@
 """What the user gave to `torch.compile` and called it with. Torch tells neither a backend nor a pass."""
 
+import functools
 import inspect
 import traceback
 from typing import Any
@@ -14,7 +15,7 @@ CALLS = ("__call__", "_call_impl", "_wrapped_call_impl", "forward")
 
 def name_of(model: Any) -> str:
     """Return a module's class, or the name of a function or a method."""
-    model = _unwrapped(model)
+    model = _unwrapped(model.func if isinstance(model, functools.partial) else model)
     owner, name = getattr(model, "__self__", model), getattr(model, "__name__", "__call__")
     if isinstance(owner, torch.nn.Module):
         return type(owner).__name__ + f".{name}" * (name not in CALLS)

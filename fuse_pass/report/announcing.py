@@ -2,9 +2,10 @@
 
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fuse_pass import faults
 from fuse_pass._torch import callers
@@ -59,5 +60,16 @@ def _may_have_forgotten_no_grad() -> bool:
         return False
     inputs = [x for x in callers.traced_inputs() if x.is_floating_point()]
     weights = [x.requires_grad for x in inputs if isinstance(x, nn.Parameter)]
-    optimised = any(x.requires_grad and x.is_leaf for x in inputs if not isinstance(x, nn.Parameter))
-    return any(weights) and all(weights) and not optimised
+    return any(weights) and all(weights) and all(isinstance(x, nn.Parameter) for x in _leaves(inputs))
+
+
+def _leaves(tensors: list[Tensor]) -> Iterator[Tensor]:
+    """Yield the tensors that would get a gradient through these."""
+    yield from (x for x in tensors if x.requires_grad and x.is_leaf)
+    pending: list[Any] = [x.grad_fn for x in tensors]
+    seen = {None}
+    while pending:
+        if (step := pending.pop()) not in seen:
+            seen.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
+            yield from [step.variable] if hasattr(step, "variable") else ()

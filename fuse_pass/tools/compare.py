@@ -17,6 +17,7 @@ from torch.fx import GraphModule
 
 from fuse_pass import options as our_options
 from fuse_pass._torch import dynamo, hooks, inductor_compile, settings, tensor_meta
+from fuse_pass._torch.writes import Writes
 from fuse_pass.backend import FusedBackend, fused_backend
 from fuse_pass.report import tables
 from fuse_pass.report.entries import Report
@@ -121,6 +122,11 @@ class _Contender:
         self.rewind()
         return [tensor.cpu() for tensor in timing.outputs(self.call())]
 
+    def find_other_state(self) -> None:
+        """Add whatever else a call writes, such as parameters or global tensors, to the model's snapshot."""
+        with Writes(self.model.tensors, (tensor for tensor, _ in self.model.tensors + self.snapshot.tensors)):
+            self.call()
+
     def start(self) -> "_Contender":
         with snapshot.same_random_numbers(), record() as self.report, settings.without_caches():
             began = time.perf_counter()
@@ -144,7 +150,7 @@ class _Contender:
 def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     """Measure `model(*args, **kwargs)` in eager, under stock Inductor and under `fused_backend`.
 
-    Every call starts from the same arguments and buffers, and both compilations are cold. Progress goes to stderr.
+    Every call starts from the same arguments and tensors, and both compilations are cold. Progress goes to stderr.
     """
     return compare_with()(model, *args, **kwargs)
 
@@ -212,6 +218,7 @@ def _measure(
         eager = _Contender(functools.partial(_in_eager, model), arguments, state)
         contenders = {name: _Contender(way, arguments, state) for name, way in ways.items()}
         _progress(1, "running in eager")
+        eager.find_other_state()
         started = {"eager": eager.start()}
         torch.compile(torch.neg, backend=functools.partial(_stock))(
             torch.ones(8, device=device)

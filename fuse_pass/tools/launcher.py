@@ -28,11 +28,21 @@ if sys.platform != "win32":
 def command_line(script: Sequence[str], is_module: bool) -> list[str]:
     """Return the command for a module, a script, or a program such as `torchrun`. This environment's comes first."""
     name, *arguments = script
-    if is_module or Path(name).is_file() or Path(name, "__main__.py").is_file():
+    if is_module or _is_python(Path(name)) or Path(name, "__main__.py").is_file():
         return [sys.executable, *["-m"] * is_module, *script]
     if program := shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name):
         return [program, *arguments]
     raise FileNotFoundError(f"there is no script or command {name!r}")
+
+
+def _is_python(file: Path) -> bool:
+    """A file is, unless it is a binary or names another interpreter."""
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        first = stream.readline(256)
+    is_program = first.startswith(b"\x7fELF") or (first.startswith(b"#!") and b"python" not in first)
+    return file.suffix == ".py" or not is_program
 
 
 def run(command: list[str], tool: str, options: Mapping[str, Any], json_file: Path | None) -> NoReturn:

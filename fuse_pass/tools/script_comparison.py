@@ -1,21 +1,23 @@
 """`fuse-pass compare`: a script runs as it is, and one call of each function that it compiles is measured afterwards.
 
-Nothing is measured before the script has ended, so no result of its own can change.
+Nothing is measured before the script has ended, and the tensors written then are put back for its exit handlers.
 """
 
 import contextlib
 import functools
+import gc
 import inspect
 import json
 import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from fuse_pass import faults
 from fuse_pass._torch import callers, tensor_meta
@@ -25,6 +27,8 @@ from fuse_pass.report.tables import counted
 
 from . import launcher, snapshot
 from .compare import Comparison, compare_with
+
+SHOWN_TENSORS = 4
 
 
 class _Call:
@@ -39,6 +43,12 @@ class _Call:
         self.casts = {
             kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
         }
+
+    def __str__(self) -> str:
+        tensors = tensor_meta.tensors_in((self.args, self.kwargs))
+        shapes = [f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors[:SHOWN_TENSORS]]
+        given = ", ".join(shapes + ["..."] * (len(tensors) > SHOWN_TENSORS)) or "no tensor"
+        return f"a call with {given}" + "; gradients were on, but a later backward pass is not timed" * self.grad
 
     def measured(self, compare: Callable[..., Comparison]) -> Comparison:
         with contextlib.ExitStack() as stack:
@@ -59,6 +69,7 @@ class _Function:
     keywords: dict[str, Any]  # of `compare_with`
     calls: int = 0
     kept: _Call | None = None
+    measured: str | None = None
     comparison: Comparison | None = None
     failure: str | None = None
 
@@ -79,17 +90,20 @@ class _Function:
         try:
             if call:
                 print(f"fuse-pass: comparing {self.name}", file=sys.stderr)
+                self.measured = str(call)
                 self.comparison, self.failure = call.measured(compare_with(**self.keywords)), None
         except Exception as error:
             self.failure = faults.summary(error)
 
     def as_text(self) -> str:
-        outcome = self.comparison or f"It was not compared: {self.failure}"
+        outcome = f"Measured: {self.measured}.\n{self.comparison}"
+        outcome = outcome if self.comparison else f"It was not compared: {self.failure}"
         return f"== {self.name}, {counted(self.calls, 'call')} ==\n{outcome}"
 
     def as_data(self) -> dict[str, Any]:
         comparison = self.comparison and json.loads(self.comparison.to_json())
-        return {"name": self.name, "calls": self.calls, "comparison": comparison, "failure": self.failure}
+        fields = {name: getattr(self, name) for name in ("name", "calls", "measured", "failure")}
+        return fields | {"comparison": comparison}
 
 
 _FUNCTIONS: dict[Any, _Function] = {}
@@ -106,9 +120,7 @@ def compile_for_script(
     if backend is None or model is None or compiled is model or kwargs.get("disable") or _ENDED.is_set():
         return compiled
     keywords, name = _with_overrides(backend, kwargs, overrides), callers.name_of(model)
-    layers = [(type(module), module.extra_repr()) for module in tensor_meta.modules_of(model)]
-    key = name, getattr(model, "__code__", None), tuple(layers), repr(keywords)
-    function = _FUNCTIONS.setdefault(key, _Function(name, keywords))
+    function = _FUNCTIONS.setdefault((name, kind_of(model), repr(keywords)), _Function(name, keywords))
     call = compiled.forward if isinstance(compiled, torch.nn.Module) else compiled
 
     @functools.wraps(call)
@@ -121,6 +133,31 @@ def compile_for_script(
         return noting
     compiled.forward = noting
     return compiled
+
+
+def kind_of(given: Any, depth: int = 4) -> Hashable:
+    """Return what it shares with others that do the same work: its code, its layers and the shapes that it holds.
+
+    Numbers do not count, or a closure over a layer's index or a step would be a new function each time.
+    """
+    if isinstance(given, torch.Tensor):
+        return given.dtype, None if is_lazy(given) else given.shape
+    if isinstance(given, torch.nn.Module):
+        layers = [(type(module), module.extra_repr()) for module in given.modules()]
+        return *layers, *map(kind_of, given.parameters())
+    if isinstance(given, str | bool | type | types.CodeType | types.BuiltinFunctionType):
+        return given
+    return type(given), *(kind_of(part, depth - 1) for part in (_parts(given) if depth else ()))
+
+
+def _parts(given: Any) -> Iterable[Any]:
+    if isinstance(given, functools.partial):
+        return given.func, *given.args, *given.keywords.values()
+    if inspect.ismethod(given):
+        return given.__func__, given.__self__
+    if inspect.isfunction(given):  # A cell refers to its value, or to nothing while it is empty.
+        return given.__code__, *gc.get_referents(*given.__closure__ or ()), *(given.__defaults__ or ())
+    return getattr(given, "__dict__", {}).values() if callable(given) else ()
 
 
 def _with_overrides(backend: FusedBackend, kwargs: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

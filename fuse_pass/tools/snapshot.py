@@ -45,7 +45,7 @@ def _identities(holder: Any) -> list[int]:
 def of_model(model: Any) -> Snapshot:
     """Take a snapshot of its modules' attributes, through lists, tuples and dicts.
 
-    The parameters are taken to stay as they are.
+    It leaves out the parameters, of which a copy would double the memory.
     """
     modules = tensor_meta.modules_of(model)
     pending, found = [given for module in modules for given in vars(module).values()], {}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from . import hardware
+from .eager.h3 import sums_agree
 
 ANY_CARD = "compute capability 8.0"
 FP8_CARD = "compute capability 8.9"
@@ -58,4 +59,8 @@ def registry(device: torch.device | str | None = None) -> list[KernelInfo]:
 
 
 def _why_not(needs: str, device: torch.device) -> str | None:
-    return hardware.unsupported(device) or (hardware.lacks_fp8(device) if needs == FP8_CARD else None)
+    if reason := hardware.unsupported(device):
+        return reason
+    if needs == EAGERS_SUM and not sums_agree(device):
+        return "eager sums in another order on this card"
+    return hardware.lacks_fp8(device) if needs == FP8_CARD else None

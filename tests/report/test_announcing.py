@@ -113,6 +113,7 @@ QUIET = {
     "a frozen model in a loss": lambda x: (Layer().eval().requires_grad_(False), x.requires_grad_() * 2),
     "an adapter": lambda x: (nn.Sequential(Layer(), Layer().requires_grad_(False)).eval(), x),
     "an input that is optimised": lambda x: (Layer().eval(), x.requires_grad_()),
+    "one that is prepared first": lambda x: (Layer().eval(), (x.requires_grad_() - 0.5) * 2),
     "no site": lambda x: (nn.PReLU().eval(), x),
     "a site that would not pay": lambda x: (nn.Linear(64, 64).eval(), x),
 }

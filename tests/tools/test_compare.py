@@ -1,5 +1,7 @@
 """`compare`, and the measurements that it shares with the benchmark."""
 
+import contextlib
+import copy
 import json
 import math
 import random
@@ -12,6 +14,7 @@ from expecttest import assert_expected_inline
 
 import fuse_pass
 from fuse_pass._torch import inductor_compile
+from fuse_pass._torch.writes import Writes
 from fuse_pass.report.entries import Report, SiteReport
 from fuse_pass.tools import snapshot
 from fuse_pass.tools.compare import Comparison, Result
@@ -55,6 +58,33 @@ def test_every_call_starts_from_the_same_state_also_in_a_compiled_model(monkeypa
             comparison = fuse_pass.compare(model, *args)
         assert (comparison.eager.error, comparison.inductor.error, comparison.fuse_pass.error) == (0, 0, 0)
         assert (model.calls, model.steps, comparison.report.found) == (0, 0, {"rms_norm": 1})
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_tensors_outside_the_arguments_are_put_back(fails, monkeypatch):
+    monkeypatch.setattr(inductor_compile.Inductor, "__call__", lambda _, module, inputs: module.forward)
+    layer, log = torch.nn.Linear(4, 4), torch.zeros(3, 4)
+    optimiser = torch.optim.Adam(layer.parameters(), 0.1, foreach=True)
+    layer(torch.ones(4)).sum().backward(), optimiser.step()
+
+    def step(x):
+        optimiser.step()
+        log[0].add_(x), torch.add(log[0], 1, out=log[2])
+        assert not fails
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (log.sum(0) + layer.bias.detach(),))
+
+    before = copy.deepcopy((layer.state_dict(), optimiser.state_dict()["state"], log))
+    with pytest.raises(AssertionError) if fails else contextlib.nullcontext():
+        comparison = fuse_pass.compare(step, torch.ones(4))
+        assert comparison.eager.error == 0 and comparison.fuse_pass.error < 1e-4
+    torch.testing.assert_close((layer.state_dict(), optimiser.state_dict()["state"], log), before, atol=0, rtol=0)
+
+
+def test_only_older_memory_is_copied_and_only_once():
+    old, known, kept = torch.ones(4), torch.ones(4), []
+    with Writes(kept, [known]):
+        (old * 2).add_(1)[0].zero_(), known.zero_(), old[:2].zero_(), old[2:].zero_()
+    assert [saved.view(old.dtype).tolist() for _, saved in kept] == [[1] * 4]
 
 
 def test_arguments_with_a_history_or_expanded_nans_are_copied():

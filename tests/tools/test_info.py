@@ -10,6 +10,7 @@ import torch
 
 import fuse_kernels
 import fuse_pass
+from fuse_kernels.eager import h3
 from fuse_kernels.op import OPS
 from fuse_pass.tools import cli
 from tests.support import snippets
@@ -23,7 +24,7 @@ def test_the_registry_has_every_op_and_every_direct_function():
     assert sorted(kernel.name for kernel in fuse_kernels.registry()) == sorted(expected)
 
 
-def test_the_registry_says_what_a_card_lacks(card_of):
+def test_the_registry_says_what_a_card_lacks(card_of, monkeypatch):
     def refused(device):
         return {kernel.name: kernel.why_not for kernel in fuse_kernels.registry(device) if not kernel.runs}
 
@@ -32,7 +33,9 @@ def test_the_registry_says_what_a_card_lacks(card_of):
     card_of((7, 5))
     assert sum("7.5 is below 8.0" in reason for reason in refused("cuda").values()) == everything
     card_of((8, 0))
-    assert list(refused("cuda")) == ["fused_k_indexer_norm_rope_store"]
+    monkeypatch.setattr(h3, "_trial", lambda _: False)
+    assert list(refused("cuda")) == ["fused_k_indexer_norm_rope_store", "try_qk_norm_rope_exact"]
+    monkeypatch.setattr(h3, "_trial", lambda _: True)
     card_of((9, 0))
     assert refused("cuda") == {}
 

@@ -286,6 +286,14 @@ def test_a_command_on_the_path_gets_its_arguments_as_they_are(command, tmp_path,
     assert json.loads(file.read_text())["graphs"] == []
 
 
+def test_a_file_runs_in_its_own_interpreter_unless_that_is_python(tmp_path):
+    for name, first in {"shell": "#!/bin/sh", "script": "#!/usr/bin/env python3", "plain": ""}.items():
+        (file := tmp_path / name).write_text(f"{first}\n")
+        file.chmod(0o755)
+        assert launcher.command_line([str(file)], False) == [sys.executable] * (name != "shell") + [str(file)]
+    assert launcher.command_line([sys.executable, "x.py"], False) == [sys.executable, "x.py"]
+
+
 def test_this_environments_torchrun_is_found_off_the_path(monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert launcher.command_line(["torchrun", "a b"], False) == [f"{sys.prefix}/bin/torchrun", "a b"]
@@ -340,7 +348,7 @@ with torch.inference_mode():
         x = whole(counting(blocks[1](blocks[0](x)), cache))
         print(x.sum().item(), total.item(), torch.rand(()).item())
 uncopied(x, threading.Lock())
-atexit.register(lambda: print([block.steps.item() for block in blocks], cache.sum().item(), torch.rand(()).item()))
+atexit.register(lambda: print([block.steps.item() for block in blocks], cache.sum().item(), total, torch.rand(()).item()))
 sys.exit(3)
 """
 
@@ -358,5 +366,39 @@ def test_compare_measures_each_compiled_function_and_changes_no_result(device, c
     assert [each["failure"] for each in (block, count, silu)] == [None] * 3
     assert block["comparison"]["report"]["fused"] == {"rms_norm": 1}
     assert block["comparison"]["fuse_pass"]["error"] < 1e-5
+    assert count["measured"] == "a call with float32[4, 64], float32[64]"
     assert "could not be copied" in uncopied["failure"]
     assert re.search(r"(?s)== Block, 6 calls ==.*95% interval.*== count, 3 calls ==", errors)
+
+
+KINDS = """
+import functools, json, torch
+from fuse_pass.tools.script_comparison import kind_of
+
+class Holder:
+    def __init__(self, model): self.model = model
+    def __call__(self, x): return self.model(x)
+
+class Scale(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(width))
+
+def around(model, index):
+    def recursive(x): return model(x) + index + recursive + unset
+    return recursive
+    unset = 0
+
+def functions(index):
+    models = Scale(4), Scale(8), torch.nn.LazyLinear(4), torch.sin, torch.cos
+    ways = lambda m: m, Holder, lambda m: Holder(m).__call__, lambda m: around(m, index), lambda m: functools.partial(Holder(m), index)
+    return [kind_of(way(model)) for way in ways for model in models]
+
+print(len(set(functions(0))), functions(0) == functions(1))
+"""
+
+
+@pytest.mark.slow
+def test_compare_tells_functions_apart_but_not_repeated_blocks():
+    code, printed, errors = finished([sys.executable, "-c", KINDS])
+    assert (code, printed) == (0, "25 True\n"), errors

@@ -31,7 +31,7 @@ def try_qk_norm_rope_exact(
         return None
     heads = all(_is(x, F16, (*q.shape[:3], HEAD)) and x.ndim == 4 and x.stride(-1) == 1 for x in (q, k))
     tables = all(_is(table, F16, (*q.shape[:2], 1, TURNED)) and table.is_contiguous() for table in rotary_pos_emb)
-    if not (heads and tables and isinstance(eps, Real) and 0 <= float(eps) < math.inf and _sums_agree(q.device)):
+    if not (heads and tables and isinstance(eps, Real) and 0 <= float(eps) < math.inf and sums_agree(q.device)):
         return None
     q_out, k_out = Rows("qk_norm_rope", [q, k, *rotary_pos_emb], _rotation(float(eps)), list(q.shape[:3]))()
     return q_out, k_out
@@ -107,7 +107,7 @@ def _rotation(eps: float) -> str:
     return "\n".join(lines)
 
 
-def _sums_agree(device: torch.device) -> bool:
+def sums_agree(device: torch.device) -> bool:
     """Where the hardware table does not vouch for the order, one trial on this card and this torch decides."""
     return not hardware.inexact(device) or _trial(device)
 

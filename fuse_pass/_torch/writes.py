@@ -1,0 +1,43 @@
+"""Which memory a call in eager changes in place."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .tensor_meta import tensors_in
+
+
+class Writes(TorchDispatchMode):
+    """Before the first write to memory that is older than this mode, it adds that memory and a copy of it to `kept`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, kept: list[tuple[Tensor, Tensor]], ignored: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.kept, self.settled = kept, set(_memories(list(ignored)))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, parameters = kwargs or {}, func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
+        given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+        written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+        for memory, tensor in _memories(written).items():
+            if memory not in self.settled:
+                self.settled.add(memory)
+                self.kept.append((whole := _whole(tensor), whole.clone()))
+        result = func(*args, **kwargs)
+        self.settled |= _memories(result).keys() - _memories((args, kwargs)).keys()
+        return result
+
+
+def _memories(values: Any) -> dict[int, Tensor]:
+    return {each.untyped_storage()._cdata: each for each in tensors_in(values) if each.layout == torch.strided}
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """The next write may go to another part of its storage. A subclass keeps its values elsewhere."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        return tensor.detach()
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
