@@ -1,6 +1,5 @@
 """This module says where another way to compute an attention is faster than the one that the graph asks for."""
 
-import math
 
 import torch
 from torch.fx import Graph
@@ -62,14 +61,14 @@ def drawback_of_kernel(found: Found, heads: Heads) -> str | None:
 
 
 def drawback_of_products(found: Found, room: Size) -> str | None:
-    """Symbolic sizes are judged at each call."""
+    """What depends on symbolic sizes is judged at each call."""
     result = fake(found.result)
     if result.itemsize != 2:
         return "in fp32, two products are no faster than the library on wide heads"
-    if all(isinstance(size, int) for size in found.shape):
-        if reason := why_slower(math.prod(found.shape[:2]), found.shape[2], found.shape[3], hint(room)):
-            return f"its heads are wide, but {reason}"
-    elif not counts_parts_at_run_time(found):
+    (samples, heads, queries, keys), is_static = found.shape, all(isinstance(size, int) for size in found.shape)
+    if reason := why_slower(samples * heads, queries, keys, hint(room) if is_static else room):
+        return f"its heads are wide, but {reason}"
+    if not (is_static or counts_parts_at_run_time(found)):
         return "its heads are wide, but with symbolic sizes no number of parts bounds the memory of the scores"
     return None if is_tuned(result.device) else UNTUNED
 

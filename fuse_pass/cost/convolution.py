@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from fuse_kernels import hardware
-from fuse_kernels.ops.narrow_convolution import MOST_COLUMNS, columns
+from fuse_kernels.ops.narrow_convolution import MOST_COLUMNS, POSITIONS, columns, tiling
 from fuse_kernels.sizes import Size, channels_last, hint, is_dense, plain
 from fuse_pass.rewrite.convolution.form import Form
 from fuse_patterns.convolution.found import Found
@@ -18,7 +18,7 @@ NARROW_SAVES = 3  # passes over the input, at memory speed
 MOST_EXTRA = 1 / 16  # of its results may be cut off, since a narrow convolution takes far longer than its arithmetic
 SLOW_INPUTS, SLOW_TAPS = range(48, 97), 27  # The library's slow kernel for a width comes only with these.
 LARGE_FRAME = 2**16  # positions, from which the library's own padding can slow a 3-D convolution by up to 30%
-SHORTEST_ROW = 16  # positions. Our kernel's tile has rows of 32.
+LEAST_FILLED = 0.6  # of the positions in our kernel's tiles must give a result
 # A summed filter is rounded once more. In every layer of a VAE that adds 14% to its error, where 10% is the bound.
 LAYERS_FOR_A_ROUNDING = 3
 ROUNDS_TOO_OFTEN = "its summed filter would be rounded again, which only the third of the layers that gain most may be"
@@ -109,14 +109,20 @@ def _input_saving(found: Found, form: Form, inputs: int) -> tuple[int, int]:
     return shrunk + BARRIER * inputs, 1
 
 
+def _filled(form: Form) -> float:
+    rows, length = [1, *(hint(fold.outputs) for fold in form.asked)][-2:]
+    _, tiles = tiling(rows, length, form.asked[-1].taps)
+    return rows * length / (POSITIONS * math.prod(tiles))
+
+
 def _drawback(found: Found, form: Form, outputs: int) -> str | None:
     old = found.convolution
     if form.computes_extra_results and outputs > (1 + MOST_EXTRA) * numel(old):
         return "too many of its results would be cut off"
     if form.transposed and not transposes_well(found, form):
         return "only a transposed convolution can take this upsampling in, and that is not known to be fast here"
-    width, row = hint(fake(old).shape[1]), hint(fake(old).shape[-1])
-    if form.narrow and (outputs < _card(found).narrow_from * width or row < SHORTEST_ROW):
+    width = hint(fake(old).shape[1])
+    if form.narrow and (outputs < _card(found).narrow_from * width or _filled(form) < LEAST_FILLED):
         return "our kernel for few outputs is not known to beat the library at this size on this card"
     if len(form.asked) == 3 and form.phases == 1 and not form.narrow and _product(fake(old).shape[3:]) >= LARGE_FRAME:
         frames, *planes = (fold.own > fold.axis.own for fold in form.folds)

@@ -40,7 +40,9 @@ def _misfit(found: GeluProduct, joined: Joined | None) -> str | None:
     weights = [factors(site.product)[1] for site in (found, joined) if site]
     widths = [width for weight in weights for width in fake(weight).shape]
     widths += [fake(joined.other).shape[-1]] if joined else []
-    aligned = all(starts_at_a_vector(fake(node)) for node in (found.bias, factors(found.product)[0], *weights))
+    matrices = [fake(node) for node in (factors(found.product)[0], *weights)]
+    widths += [stride for matrix in matrices for stride in matrix.stride() if not same(stride, 1)]
+    aligned = all(map(starts_at_a_vector, (bias, *matrices)))
     if not (aligned and all(same(width % VECTOR, 0) for width in widths)):
         return "its operands' rows are not known to start at multiples of 16 bytes, as the library's fast kernels need"
     return None

@@ -141,6 +141,8 @@ POLICY = {
     "decoder": (LARGE, FILTER, {}, F16, (9, 0), "fused"),
     "small": ((1, 128, 32, 32), FILTER, {}, F16, (9, 0), "not known to beat"),
     "short_rows": ((4096, 128, 6, 6), FILTER, {}, F16, (9, 0), "not known to beat"),
+    "short_rows_of_a_long_filter": ((64, 64, 1024, 30), (2, 64, 3, 15), {}, F16, (9, 0), "not known to beat"),
+    "one_short_row": ((4096, 64, 1, 66), (2, 64, 1, 3), {}, F16, (9, 0), "not known to beat"),
     "another_card": (LARGE, FILTER, {}, F16, (8, 0), "not known to beat"),
     "fp32": (LARGE, FILTER, {}, F32, (9, 0), None),
     "many_outputs": (LARGE, (16, 128, 3, 3), {}, F16, (9, 0), None),

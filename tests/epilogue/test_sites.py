@@ -32,6 +32,7 @@ OTHER_FUNCTIONS = {
     "scaled": lambda h: new_gelu(h * 1.01),
     "clipped_inside": lambda h: gelu(h.clamp(max=1000)),
     "silu": F.silu,
+    "through_fp16": lambda h: gelu(h.half()).bfloat16(),
 }
 LEFT = {
     "another reader": lambda x, w, bias: (gelu(h := F.linear(x, w, bias)), h),
@@ -41,6 +42,7 @@ LEFT = {
     "the step behind it": lambda x, w, bias: activated(x, w, bias).mT.contiguous(),
     "not contiguous": lambda x, w, bias: activated(x, w[:64], bias[::2]),
     "multiples of 16 bytes": lambda x, w, bias: activated(x, w[:100], bias[:100]),
+    "rows are not known": lambda x, w, bias: activated(x[0], F.pad(w, (0, 4))[:, :-4], bias),
     "which the library cannot": lambda x, w, bias: torch.cat([x, activated(x, w, bias)], -1),
     "in two parts would cost more": lambda x, w, bias: single_block(x, w, bias, x, w.repeat(1, 3), bias),
 }

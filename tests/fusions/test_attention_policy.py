@@ -54,6 +54,28 @@ def test_the_default_policy(name, pretending):
     assert pretending(decided, name)
 
 
+def wide_with_a_symbolic_batch(fn, tokens):
+    with torch.device("meta"):
+        args = qkv(2, 1, 1, tokens, tokens, 512)
+    for x in args:
+        torch._dynamo.mark_dynamic(x, 0)
+    (site,) = rewritten(fn, *args, options=Options(), fake_gpu=True).report.sites
+    return f"{site.outcome} {site.reason}"
+
+
+@pytest.mark.parametrize(
+    ("fn", "tokens", "expected"),
+    [
+        (beside_a_projection, 2048, "fused"),
+        (beside_a_projection, 600, "under 1024 tokens"),
+        (beside_a_projection, 2047, "no multiple of 8"),
+        (sdpa, 2048, "peak memory"),
+    ],
+)
+def test_symbolic_wide_heads_are_left_if_no_call_would_gain(fn, tokens, expected, pretending):
+    assert expected in pretending(wide_with_a_symbolic_batch, fn, tokens)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", POLICY)
 def test_the_default_policy_on_a_gpu(name):

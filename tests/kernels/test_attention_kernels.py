@@ -97,7 +97,8 @@ def test_bad_arguments_are_named(change, message):
 
 
 @pytest.mark.parametrize(
-    ("keys", "scale", "bf16"), [(1, 1.0, True), (37, -0.3, False), (4096, 0.05, True), (9000, 40.0, False)]
+    ("keys", "scale", "bf16"),
+    [(1, 1.0, True), (37, -0.3, False), (4096, 0.05, True), (9000, 40.0, False), (300, 1234567.0, True)],
 )
 def test_the_softmax_matches_the_reference(keys, scale, bf16, kernel_device):
     scores = 20 * torch.randn(2, 3, keys)
@@ -112,10 +113,10 @@ def test_the_softmax_matches_the_reference(keys, scale, bf16, kernel_device):
 )
 def test_wide_heads_count_their_parts_at_each_call(tokens, room, parts):
     with torch.device("cuda"):
-        q, k, v = qkv(2, 1, 1, tokens, tokens, 320)
+        q, k, v = qkv(1, 2, 2, tokens, tokens, 320)
     with mock.patch.object(Softmax, "run_kernels", autospec=True, side_effect=Softmax.run_kernels) as launched:
         got = wide_attention(q, k, v, 0.1, room)
-    assert launched.call_count == parts and got.is_contiguous()
+    assert launched.call_count == parts and got.transpose(1, 2).is_contiguous()
     torch.testing.assert_close(
         got.float(), F.scaled_dot_product_attention(q.float(), k.float(), v.float(), scale=0.1), atol=0.02, rtol=0.02
     )

@@ -164,7 +164,7 @@ def with_faults():
     """Hazards are judged by nodes and not by memory, and Inductor orders the writes as it does without us."""
     with (
         mock.patch.object(region, "may_share_memory_with", lambda node: node),
-        mock.patch.object(write_order, "_is_ours", lambda _: False),
+        mock.patch.object(write_order, "is_ours", lambda _: False),
     ):
         yield
 

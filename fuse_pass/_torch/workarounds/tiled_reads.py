@@ -7,7 +7,7 @@ the new names and finds none, so a transposing copy is not tiled, and takes 16 t
 import copy
 from typing import Any
 
-from fuse_kernels._torch.write_order import has_our_op
+from fuse_kernels._torch.write_order import is_ours
 from fuse_pass._torch import imports
 from fuse_pass._torch.hooks import runs_our_pass
 
@@ -20,7 +20,7 @@ def count_reads_of_our_results() -> None:
     stock = tiling_utils.extract_normalized_read_writes
 
     def extract_normalized_read_writes(node: Any) -> Any:
-        if runs_our_pass() and has_our_op(V.graph.module.graph):  # type: ignore[arg-type]
+        if runs_our_pass() and is_ours(V.graph):
             node = copy.copy(node)
             vars(node)["read_writes"] = node.read_writes.rename(V.graph.scheduler.mutation_real_name)
         return stock(node)

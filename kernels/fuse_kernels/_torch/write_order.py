@@ -25,9 +25,9 @@ def order_inductors_writes() -> None:
 
     def call_function(graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable:
-            args, kwargs = _before_write(graph, target, args, kwargs) if _is_ours(graph) else (args, kwargs)
+            args, kwargs = _before_write(graph, target, args, kwargs) if is_ours(graph) else (args, kwargs)
         result = lower(graph, target, args, kwargs)
-        return _retyped(graph, result) if target is aten.view.dtype and _is_ours(graph) else result
+        return _retyped(graph, result) if target is aten.view.dtype and is_ours(graph) else result
 
     def can_fuse(scheduler: Any, first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
         allowed = fusable(scheduler, first, second, *args, **kwargs)  # which may reorder their loops
@@ -55,7 +55,7 @@ def _holds_our_op(lowering: "weakref.ref[Any]") -> bool:
     return has_our_op(lowering().module.graph)  # type: ignore[union-attr]
 
 
-def _is_ours(lowering: Any) -> bool:
+def is_ours(lowering: Any) -> bool:
     return _holds_our_op(weakref.ref(lowering))
 
 
@@ -161,7 +161,7 @@ def _wait_for_reads_of_aliases(scheduler: Any) -> None:
     from torch._inductor.virtualized import V
 
     readers: dict[str, list[Any]] = {}
-    for node in scheduler.nodes if _is_ours(V.graph) else ():
+    for node in scheduler.nodes if is_ours(V.graph) else ():
         for output in (output for output in node.get_outputs() if output.get_mutations()):
             memory = _memory(V.graph, scheduler.mutation_real_name.get(output.get_name(), output.get_name()))
             for name in (name for reader in readers.get(memory, ()) for name in reader.get_buffer_names()):
@@ -186,7 +186,7 @@ def _would_race(scheduler: Any, reader: Any, writer: Any) -> bool:
         return real(access), getattr(access, "size", None), getattr(access, "size", None) and access.index
 
     writes = [write for node in writer.get_nodes() for write in node.read_writes.writes if real(write) != write.name]
-    if not (writes and _is_ours(V.graph)):
+    if not (writes and is_ours(V.graph)):
         return False
     reads = [read for node in reader.get_nodes() for read in node.read_writes.reads if not isinstance(read, WeakDep)]
     side_by_side = reader.is_foreach() or writer.is_foreach()  # each tensor of a list has threads of its own

@@ -21,6 +21,13 @@ def columns(weight: Tensor) -> int:
     return power_of_two(weight.shape[0]) * power_of_two(weight.shape[-1])
 
 
+def tiling(rows: Size, length: Size, taps: int) -> tuple[int, tuple[Size, Size]]:
+    """Return a tile's height, and how many tiles lie down and across a frame of results."""
+    reach = taps - 1  # So many positions of a tile's row give no result.
+    height = min(POSITIONS // min(max(power_of_two(16 * reach), 32), POSITIONS), power_of_two(rows))
+    return height, (cdiv(rows, height), cdiv(length, POSITIONS // height - reach))
+
+
 @dataclass
 class NarrowConvolution(Op):
     """`x` and `weight` are 16-bit and channels-last, and the result is contiguous. It has no stride or dilation."""
@@ -62,10 +69,8 @@ class NarrowConvolution(Op):
         plan, missing = Plan(self.outputs()), 5 - self.x.ndim
         (y,), (outputs, channels) = plan.outputs, map(plain, self.weight.shape[:2])
         sizes, taps, results = ((*[1] * missing, *map(plain, t.shape[2:])) for t in (self.x, self.weight, y))
-        reach = taps[2] - 1  # So many positions of a tile's row give no result.
-        height = min(POSITIONS // min(max(power_of_two(16 * reach), 32), POSITIONS), power_of_two(results[1]))
+        height, tiles = tiling(results[1], results[2], taps[2])
         width, stepped, block = POSITIONS // height, power_of_two(taps[2]), 32 if channels % 64 else 64
-        tiles = cdiv(results[1], height), cdiv(results[2], width - reach)
         plan.launch(
             _narrow_convolution,
             y.shape[0] * results[0] * tiles[0] * tiles[1],

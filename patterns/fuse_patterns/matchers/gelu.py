@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fuse_kernels.sizes import is_dense, same
@@ -58,6 +59,8 @@ def gelu_after(product: Node, claimed: Collection[Node]) -> GeluProduct | None:
     while pending and len(values) < LONGEST:
         pending.remove(node := min(pending))
         if node in claimed or numel(node) != numel(product) or (found := _values(node, values)) is None:
+            continue
+        if torch.promote_types(fake(node).dtype, fake(product).dtype) != fake(node).dtype:  # It loses range or digits.
             continue
         values[node] = found
         pending.update(users(node))
