@@ -1,6 +1,5 @@
 """This module says where another way to compute an attention is faster than the one that the graph asks for."""
 
-
 import torch
 from torch.fx import Graph
 
