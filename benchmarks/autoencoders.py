@@ -45,6 +45,7 @@ CLASSES: dict[str, tuple[dict[str, Any], tuple[int, ...] | None, list[tuple[int,
     "AutoencoderKLHunyuanVideo15": (ONE, VIDEO, [(1, 32, 3, 16, 16)]),
     "AutoencoderKLKVAE": ({"num_enc_blocks": 1, "num_dec_blocks": 1}, IMAGE, [(1, 16, 64, 64)]),
     "AutoencoderKLKVAEAudio": ({}, (1, 1, 960 * 256), [(1, 2048, 256)]),
+    "AutoencoderKLKVAEVideo": (ONE_RESIDUAL, VIDEO, [(1, 16, 3, 32, 32)]),
     "AutoencoderKLLTXVideo": (
         {"layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 5},
         (1, 3, 17, 512, 768),
@@ -70,10 +71,26 @@ CLASSES: dict[str, tuple[dict[str, Any], tuple[int, ...] | None, list[tuple[int,
     "AutoencoderOobleck": ({}, (1, 2, SOUND), [(1, 64, 128)]),
     "AutoencoderTiny": ({}, IMAGE, [(1, 4, 128, 128)]),
     "AutoencoderVidTok": (ONE_RESIDUAL, (1, 3, 8, 256, 256), [(1, 4, 2, 32, 32)]),
+    "ConsistencyDecoderVAE": ({"decoder_layers_per_block": 1}, IMAGE, [(1, 7, 512, 512)]),
     "Cosmos3AVAEAudioTokenizer": ({}, None, [(1, 64, 128)]),
+    "Kandinsky6SRVAE": (ONE, (1, 3, 9, 512, 512), [(1, 64, 3, 16, 16)]),
     "LongCatAudioDiTVae": ({}, (1, 1, SOUND), [(1, 64, 128)]),
+    "LTX2Vocoder": ({}, None, [(1, 2, 1024, 64)]),
+    "LTX2VocoderWithBWE": ({}, None, [(1, 2, 512, 64)]),
+    "MiniMaxMusic3Vocoder": ({}, None, [(1, 128, 512)]),
+    "MMAudioVAE": (ONE, (1, 128, 1024), [(1, 40, 512)]),
+    "MMAudioVocoder": ({}, None, [(1, 128, 512)]),
     "VQModel": (ENCODING | DECODING | {"block_out_channels": WIDTHS}, IMAGE, [(1, 3, 128, 128)]),
 }
+KEYWORDS: dict[str, Callable[[], dict[str, Any]]] = {
+    "AutoencoderKLTemporalDecoder.decoder": lambda: {"num_frames": 4},
+    "ConsistencyDecoderVAE.decoder": lambda: {"timestep": torch.full((1,), 500)},
+}
+PATHS = {
+    "ConsistencyDecoderVAE.decoder": "decoder_unet",
+    "MMAudioVAE.encoder": "vae.encoder",
+    "MMAudioVAE.decoder": "vae.decoder",
+} | {f"{name}.decoder": "" for name in CLASSES if "Vocoder" in name}
 
 
 def _workload(name: str, part: str, shapes: list[tuple[int, ...]], full: bool) -> Workload:
@@ -82,15 +99,19 @@ def _workload(name: str, part: str, shapes: list[tuple[int, ...]], full: bool) -
     net = torch.nn.Module.bfloat16(prepare(getattr(diffusers, name)(**CLASSES[name][0])))
     for module in net.modules():  # Dynamo would break the graph at a flag that NumPy has computed.
         vars(module).update({key: bool(flag) for key, flag in vars(module).items() if isinstance(flag, numpy.bool_)})
-    frames = {"num_frames": shapes[0][0]} if len(shapes) > 1 else {}
-    module = getattr(net, part).to(torch.get_default_device())
+    module = net.get_submodule(PATHS.get(f"{name}.{part}", part)).to(torch.get_default_device())
 
     def afresh(*args: Any) -> Any:
         net._clear_conv_cache()  # which would make this call the next part of a video
         return module(*args)
 
-    fn = afresh if hasattr(net, "_clear_conv_cache") else module
-    return Workload(fn, tuple(randn(*shape) for shape in shapes), frames, module=module)
+    make_cache = getattr(module, "make_cache", None) or getattr(net, f"_make_{part}_cache", None)
+
+    def first_segment(x: torch.Tensor) -> Any:
+        return module(x, make_cache())
+
+    fn = afresh if hasattr(net, "_clear_conv_cache") else first_segment if make_cache else module
+    return Workload(fn, tuple(randn(*shape) for shape in shapes), KEYWORDS.get(f"{name}.{part}", dict)(), module=module)
 
 
 AUTOENCODERS: dict[str, Callable[[bool], Workload]] = {

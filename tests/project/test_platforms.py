@@ -51,7 +51,7 @@ print(json.dumps({name: [[site.outcome, site.reason] for site in each.sites] for
 @pytest.mark.slow
 def test_without_triton_the_results_are_right_and_the_report_says_why_nothing_was_fused():
     command = (sys.executable, "-W", "error:Some work was left", "-c", WITHOUT_TRITON)
-    sites = json.loads(output(*command, PYTHONPATH=PATH, CUDA_VISIBLE_DEVICES="")[0])
+    sites = json.loads(output(*command, PYTHONPATH=PATH, CUDA_VISIBLE_DEVICES="")[0].splitlines()[-1])
     assert [outcome for outcome, _ in sites.pop("forced")] == ["fused"]
     ((outcome, reason),) = sites.pop("gpu")
     assert outcome == "left" and "need Triton 3.6 or later" in reason
