@@ -9,6 +9,7 @@ from .matvec import MATVECS
 from .norm_act import NORM_ACT
 from .qk_norm_rope import ROTATED, UNROTATED
 from .residual_stream import DISABLED_CORES, RESIDUAL_STREAM
+from .trilinear import TRILINEAR
 from .upsample import UPSAMPLE
 
 FUSIONS = (
@@ -24,4 +25,5 @@ FUSIONS = (
     SHARED_MASKS,
     COUNTERS,
     UPSAMPLE,
+    TRILINEAR,
 )
