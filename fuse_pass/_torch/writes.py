@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .tensor_meta import tensors_in
 
+UNDECLARED = ("running_mean", "running_var")  # The schemas of batch norms do not say that they write these.
+
 
 class Writes(TorchDispatchMode):
     """Before the first write to memory that is older than this mode, it adds that memory and a copy of it to `kept`."""
@@ -17,13 +19,14 @@ class Writes(TorchDispatchMode):
 
     def __init__(self, kept: list[tuple[Tensor, Tensor]], ignored: Iterable[Tensor]) -> None:
         super().__init__()
-        self.kept, self.settled = kept, set(_memories(list(ignored)))
+        whole = [each for each in ignored if each.numel() * each.itemsize == each.untyped_storage().nbytes()]
+        self.kept, self.settled = kept, set(_memories(whole))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, parameters = kwargs or {}, func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
         given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
         written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
-        for memory, tensor in _memories(written).items():
+        for memory, tensor in _memories([*written, *map(given.get, UNDECLARED)]).items():
             if memory not in self.settled:
                 self.settled.add(memory)
                 self.kept.append((whole := _whole(tensor), whole.clone()))
@@ -33,7 +36,8 @@ class Writes(TorchDispatchMode):
 
 
 def _memories(values: Any) -> dict[int, Tensor]:
-    return {each.untyped_storage()._cdata: each for each in tensors_in(values) if each.layout == torch.strided}
+    stored = (each for each in tensors_in(values) if each.layout == torch.strided and not each.is_meta)
+    return {each.untyped_storage()._cdata: each for each in stored}
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -25,6 +25,8 @@ def match(node: Node, context: Context) -> Site | None:
         return None
     while len(following := users(node)) == 1 and (is_noop(following[0]) or _narrows(following[0])):
         node = following[0]
+    if fake(node).itemsize > 2:  # There the gain is small, and a `cat` may lose its store straight into a slice.
+        return None
     is_wanted = context.layout.is_worth_applying() and context.layout.feeds_convolution(node)
     return _Stored(node) if is_wanted and node not in context.claimed else None
 

@@ -72,4 +72,4 @@ def _leaves(tensors: list[Tensor]) -> Iterator[Tensor]:
         if (step := pending.pop()) not in seen:
             seen.add(step)
             pending += [earlier for earlier, _ in step.next_functions]
-            yield from [step.variable] if hasattr(step, "variable") else ()
+            yield from [step.variable] if type(step).__name__ == "AccumulateGrad" else ()

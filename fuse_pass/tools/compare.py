@@ -123,9 +123,14 @@ class _Contender:
         return [tensor.cpu() for tensor in timing.outputs(self.call())]
 
     def find_other_state(self) -> None:
-        """Add whatever else a call writes, such as parameters or global tensors, to the model's snapshot."""
-        with Writes(self.model.tensors, (tensor for tensor, _ in self.model.tensors + self.snapshot.tensors)):
-            self.call()
+        """Add whatever else a call writes, such as parameters or global tensors, to the model's snapshot.
+
+        A second call finds the state that the first has made, as an optimiser does.
+        """
+        for _ in range(2):
+            self.rewind()
+            with Writes(self.model.tensors, (tensor for tensor, _ in self.model.tensors + self.snapshot.tensors)):
+                self.call()
 
     def start(self) -> "_Contender":
         with snapshot.same_random_numbers(), record() as self.report, settings.without_caches():

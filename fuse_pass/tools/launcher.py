@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -28,21 +29,19 @@ if sys.platform != "win32":
 def command_line(script: Sequence[str], is_module: bool) -> list[str]:
     """Return the command for a module, a script, or a program such as `torchrun`. This environment's comes first."""
     name, *arguments = script
-    if is_module or _is_python(Path(name)) or Path(name, "__main__.py").is_file():
+    if not is_module and Path(name).is_file() and os.access(name, os.X_OK) and _is_program(Path(name)):
+        return [os.path.abspath(name), *arguments]
+    if is_module or Path(name).is_file() or Path(name, "__main__.py").is_file():
         return [sys.executable, *["-m"] * is_module, *script]
     if program := shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name):
         return [program, *arguments]
     raise FileNotFoundError(f"there is no script or command {name!r}")
 
 
-def _is_python(file: Path) -> bool:
-    """A file is, unless it is a binary or names another interpreter."""
-    if not file.is_file():
-        return False
+def _is_program(file: Path) -> bool:
+    """Return whether it is a binary or a shell script. Any other file is taken for Python."""
     with file.open("rb") as stream:
-        first = stream.readline(256)
-    is_program = first.startswith(b"\x7fELF") or (first.startswith(b"#!") and b"python" not in first)
-    return file.suffix == ".py" or not is_program
+        return bool(re.match(rb"\x7fELF|#!\s*\S*/(env\s+)?(ba|da|z)?sh\b", stream.readline(256)))
 
 
 def run(command: list[str], tool: str, options: Mapping[str, Any], json_file: Path | None) -> NoReturn:

@@ -120,7 +120,11 @@ def compile_for_script(
     if backend is None or model is None or compiled is model or kwargs.get("disable") or _ENDED.is_set():
         return compiled
     keywords, name = _with_overrides(backend, kwargs, overrides), callers.name_of(model)
-    function = _FUNCTIONS.setdefault((name, kind_of(model), repr(keywords)), _Function(name, keywords))
+    try:
+        kind = kind_of(model)
+    except Exception:  # It holds a module that is still being built, for one.
+        kind = object()
+    function = _FUNCTIONS.setdefault((name, kind, repr(keywords)), _Function(name, keywords))
     call = compiled.forward if isinstance(compiled, torch.nn.Module) else compiled
 
     @functools.wraps(call)
@@ -153,6 +157,8 @@ def kind_of(given: Any, depth: int = 4) -> Hashable:
 def _parts(given: Any) -> Iterable[Any]:
     if isinstance(given, functools.partial):
         return given.func, *given.args, *given.keywords.values()
+    if isinstance(given, list | tuple | dict):
+        return filter(callable, given.values() if isinstance(given, dict) else given)
     if inspect.ismethod(given):
         return given.__func__, given.__self__
     if inspect.isfunction(given):  # A cell refers to its value, or to nothing while it is empty.

@@ -33,9 +33,17 @@ class Snapshot:
                 holder.clear()
                 holder.update(items)
         for tensor, kept in self.tensors:
-            if tensor.shape == kept.shape and not agreement.equal(tensor, kept).all():
+            if tensor.shape == kept.shape and _has_its_memory(tensor) and not agreement.equal(tensor, kept).all():
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                     tensor.copy_(kept)
+
+
+def _has_its_memory(tensor: Tensor) -> bool:
+    """Offloading may shrink a storage under its tensors, which keep their shapes."""
+    last = tensor.storage_offset() + sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return not tensor.numel() or (last + 1) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
 def _identities(holder: Any) -> list[int]:

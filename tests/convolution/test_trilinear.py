@@ -54,6 +54,7 @@ def test_it_keeps_the_values_and_the_strides(name, dynamic):
 NEAR_MISSES = {
     "nearest": lambda x: enlarged(x, mode="nearest"),
     "bilinear": lambda x: enlarged(x[0], 2.0, "bilinear")[None],
+    "in_fp32": lambda x: (enlarged(x.float()) + 1).to(x.dtype),
     "another_blend": lambda x: x + (x.flip(2) - x) * x.sigmoid(),
 }
 

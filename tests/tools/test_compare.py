@@ -6,7 +6,7 @@ import json
 import math
 import random
 from dataclasses import replace
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
@@ -78,6 +78,32 @@ def test_tensors_outside_the_arguments_are_put_back(fails, monkeypatch):
         comparison = fuse_pass.compare(step, torch.ones(4))
         assert comparison.eager.error == 0 and comparison.fuse_pass.error < 1e-4
     torch.testing.assert_close((layer.state_dict(), optimiser.state_dict()["state"], log), before, atol=0, rtol=0)
+
+
+def test_state_of_every_kind_starts_each_call_alike(monkeypatch):
+    monkeypatch.setattr(inductor_compile.Inductor, "__call__", lambda _, module, inputs: module.forward)
+    norm, pool, offloaded, unloaded, made = (
+        torch.nn.BatchNorm1d(4),
+        torch.zeros(8),
+        torch.ones(4),
+        torch.ones(4, device="meta"),
+        [],
+    )
+    holder = torch.nn.Module()
+    holder.part = torch.nn.Buffer(pool[:2])
+
+    @torch.compiler.disable
+    def forward(_, x):
+        made.extend([] if made else [torch.zeros(4)])
+        offloaded.untyped_storage().resize_(16)
+        y = norm(x) + offloaded.fill_(1) + pool.add_(1).sum() + made[0].add_(1)
+        offloaded.untyped_storage().resize_(0), unloaded.zero_()
+        return y
+
+    with torch.no_grad():
+        comparison = fuse_pass.compare(MethodType(forward, holder), torch.randn(3, 4))
+    assert (comparison.eager.error, comparison.fuse_pass.error) == (0, 0)
+    assert not norm.running_mean.any() and not pool.any()
 
 
 def test_only_older_memory_is_copied_and_only_once():

@@ -286,8 +286,8 @@ def test_a_command_on_the_path_gets_its_arguments_as_they_are(command, tmp_path,
     assert json.loads(file.read_text())["graphs"] == []
 
 
-def test_a_file_runs_in_its_own_interpreter_unless_that_is_python(tmp_path):
-    for name, first in {"shell": "#!/bin/sh", "script": "#!/usr/bin/env python3", "plain": ""}.items():
+def test_a_file_is_python_unless_it_is_a_binary_or_a_shell_script(tmp_path):
+    for name, first in {"shell": "#!/bin/sh", "script": "#!/usr/bin/env -S uv run", "plain": ""}.items():
         (file := tmp_path / name).write_text(f"{first}\n")
         file.chmod(0o755)
         assert launcher.command_line([str(file)], False) == [sys.executable] * (name != "shell") + [str(file)]
@@ -330,6 +330,12 @@ class Block(torch.nn.Module):
     def forward(self, x):
         assert not torch.is_grad_enabled()
         return torch.rms_norm(x + self.steps.add_(1), (64,), self.weight)
+
+class Early(torch.nn.Module):
+    def __init__(self):
+        torch.compile(lambda x: self(x))
+
+Early()
 
 def count(x, cache):
     total.add_(1)
@@ -391,7 +397,7 @@ def around(model, index):
 
 def functions(index):
     models = Scale(4), Scale(8), torch.nn.LazyLinear(4), torch.sin, torch.cos
-    ways = lambda m: m, Holder, lambda m: Holder(m).__call__, lambda m: around(m, index), lambda m: functools.partial(Holder(m), index)
+    ways = lambda m: m, Holder, lambda m: Holder(m).__call__, lambda m: around([m], index), lambda m: functools.partial(Holder(m), index)
     return [kind_of(way(model)) for way in ways for model in models]
 
 print(len(set(functions(0))), functions(0) == functions(1))
