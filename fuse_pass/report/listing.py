@@ -10,6 +10,8 @@ from torch.fx import Node
 from fuse_kernels.ir.text import LINE_BREAK
 from fuse_patterns.fx.nodes import fake, is_tensor
 
+from .tables import tensor_type
+
 
 def text(nodes: Collection[Node]) -> str:
     """Return one line a call, with a row program under its own. Inputs are in0, in1, ... as they are met."""
@@ -39,4 +41,4 @@ def text(nodes: Collection[Node]) -> str:
 
 
 def _type(node: Node) -> str:
-    return f": {str(fake(node).dtype).removeprefix('torch.')}{list(fake(node).shape)}" if is_tensor(node) else ""
+    return f": {tensor_type(fake(node))}" if is_tensor(node) else ""

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Columns of figures align to the right. A cell beyond the header is a remark, on a line of its own."""
@@ -22,6 +24,10 @@ def size(count: float) -> str:
     """Return a number of bytes as text."""
     unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if abs(count) >= pair[0]), (1e3, "kB"))
     return f"{count / unit:.1f} {name}" if count else "-"
+
+
+def tensor_type(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -23,7 +23,7 @@ from fuse_pass import faults
 from fuse_pass._torch import callers, tensor_meta
 from fuse_pass.backend import FusedBackend
 from fuse_pass.options import PREFIX
-from fuse_pass.report.tables import counted
+from fuse_pass.report.tables import counted, tensor_type
 
 from . import launcher, snapshot
 from .compare import Comparison, compare_with
@@ -46,7 +46,7 @@ class _Call:
 
     def __str__(self) -> str:
         tensors = tensor_meta.tensors_in((self.args, self.kwargs))
-        shapes = [f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors[:SHOWN_TENSORS]]
+        shapes = [tensor_type(x) for x in tensors[:SHOWN_TENSORS]]
         given = ", ".join(shapes + ["..."] * (len(tensors) > SHOWN_TENSORS)) or "no tensor"
         return f"a call with {given}" + "; gradients were on, but a later backward pass is not timed" * self.grad
 
@@ -96,9 +96,10 @@ class _Function:
             self.failure = faults.summary(error)
 
     def as_text(self) -> str:
-        outcome = f"Measured: {self.measured}.\n{self.comparison}"
-        outcome = outcome if self.comparison else f"It was not compared: {self.failure}"
-        return f"== {self.name}, {counted(self.calls, 'call')} ==\n{outcome}"
+        title = f"== {self.name}, {counted(self.calls, 'call')} =="
+        if not self.comparison:
+            return f"{title}\nIt was not compared: {self.failure}"
+        return f"{title}\nMeasured: {self.measured}.\n{self.comparison}"
 
     def as_data(self) -> dict[str, Any]:
         comparison = self.comparison and json.loads(self.comparison.to_json())

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fuse_kernels.sizes import last_offset
 from fuse_pass._torch import tensor_meta
 from fuse_pass.verify import agreement
 
@@ -40,9 +41,7 @@ class Snapshot:
 
 def _has_its_memory(tensor: Tensor) -> bool:
     """Offloading may shrink a storage under its tensors, which keep their shapes."""
-    last = tensor.storage_offset() + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    last = tensor.storage_offset() + last_offset(tensor)
     return not tensor.numel() or (last + 1) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 

@@ -86,6 +86,11 @@ def starts_at_a_vector(tensor: torch.Tensor) -> bool:
     return same(tensor.storage_offset() % (16 // tensor.itemsize), 0)
 
 
+def last_offset(tensor: torch.Tensor) -> Size:
+    """Return how many elements lie in memory from its first one to its last."""
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def may_overlap(tensor: torch.Tensor) -> bool:
     """Return whether two elements may share memory, as in an expanded or an unfolded tensor. By the hints."""
     reach = 0

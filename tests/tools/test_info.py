@@ -36,6 +36,7 @@ def test_the_registry_says_what_a_card_lacks(card_of, monkeypatch):
     monkeypatch.setattr(h3, "_trial", lambda _: False)
     assert list(refused("cuda")) == ["fused_k_indexer_norm_rope_store", "try_qk_norm_rope_exact"]
     monkeypatch.setattr(h3, "_trial", lambda _: True)
+    assert list(refused("cuda")) == ["fused_k_indexer_norm_rope_store"]
     card_of((9, 0))
     assert refused("cuda") == {}
 

@@ -378,7 +378,7 @@ def test_compare_measures_each_compiled_function_and_changes_no_result(device, c
 
 
 KINDS = """
-import functools, json, torch
+import functools, torch
 from fuse_pass.tools.script_comparison import kind_of
 
 class Holder:

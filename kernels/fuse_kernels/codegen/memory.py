@@ -24,7 +24,7 @@ from fuse_kernels.ir.nodes import (
     lanes_of,
     walk,
 )
-from fuse_kernels.sizes import Size, same, size_key, surely
+from fuse_kernels.sizes import Size, last_offset, same, size_key, surely
 
 from .source import TYPES, Source
 from .tiling import Tiling
@@ -265,8 +265,7 @@ class Memory:
         spacing = size_key(lane_stride(at))
         if spacing in self.splits and isinstance(at.constant, int) and not lanes_of(at.without(*lanes_of(at))):
             phase = at.constant % spacing
-            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            if (bounds := at.bounds()) and surely(bounds[1] - phase + spacing - 1 <= last):
+            if (bounds := at.bounds()) and surely(bounds[1] - phase + spacing - 1 <= last_offset(tensor)):
                 return self.once((name, load.free), at - phase, lambda: self._split(load, at - phase, spacing))[phase]
         return self.once("load", load, lambda: self._load(load, at, 1))
 
