@@ -37,6 +37,50 @@ def layer(
     return Workload(fn, (x, weight, randn(outputs)), cuda_graph=True)
 
 
+def smoothly_enlarged(x: Tensor, lowpass: Tensor, ratio: int = 2) -> Tensor:
+    """The upsampler of an alias-free activation. `lowpass` is one filter for all channels, or one for each."""
+    taps, channels = lowpass.shape[-1], x.shape[1]
+    pad, weight = taps // ratio - 1, lowpass.expand(channels, -1, -1)
+    x = ratio * F.conv_transpose1d(F.pad(x, (pad, pad), "replicate"), weight, stride=ratio, groups=channels)
+    return x[..., pad * ratio + (taps - ratio) // 2 : -(pad * ratio + (taps - ratio + 1) // 2)]
+
+
+def smoothly_reduced(x: Tensor, lowpass: Tensor, ratio: int = 2) -> Tensor:
+    taps, channels = lowpass.shape[-1], x.shape[1]
+    x = F.pad(x, ((taps - 1) // 2, taps // 2), "replicate")
+    return F.conv1d(x, lowpass.expand(channels, -1, -1), stride=ratio, groups=channels)
+
+
+def alias_free(x: Tensor, lowpass: Tensor) -> Tensor:
+    return smoothly_reduced(smoothly_enlarged(x, lowpass).relu(), lowpass)
+
+
+def plain_depthwise(x: Tensor, weight: Tensor) -> Tensor:
+    return F.conv1d(x, weight, groups=x.shape[1])
+
+
+def haar(x: Tensor, weight: Tensor) -> Tensor:
+    x = F.conv3d(x, weight[:, :, None, None], stride=(1, 1, 2), groups=x.shape[1])
+    return F.conv_transpose3d(x, weight[:, :, :, None, None], stride=(2, 1, 1), groups=x.shape[1])
+
+
+def filtered(
+    fn: Callable[..., Tensor], shape: tuple[int, ...], weight: tuple[int, ...], dtype: torch.dtype, full: bool
+) -> Workload:
+    shape = shape if full else (*shape[:2], *(min(size, 32) for size in shape[2:]))
+    return Workload(fn, (randn(*shape).to(dtype), randn(*weight).to(dtype) / weight[-1] ** 0.5), cuda_graph=True)
+
+
+FILTERED = [
+    (alias_free, (1, 96, 65536), (1, 1, 12), torch.bfloat16),
+    (alias_free, (1, 96, 65536), (1, 1, 12), torch.float32),
+    (alias_free, (1, 64, 256), (1, 1, 12), torch.bfloat16),
+    (plain_depthwise, (8, 1024, 2063), (1024, 1, 16), torch.bfloat16),
+    (plain_depthwise, (8, 1024, 2063), (1024, 1, 16), torch.float32),
+    (plain_depthwise, (1, 8192, 515), (8192, 1, 4), torch.float16),
+    (plain_depthwise, (1, 32, 258), (32, 1, 3), torch.float32),
+    (haar, (1, 24, 9, 256, 256), (24, 1, 2), torch.bfloat16),
+]
 UPSAMPLED = [(1, 512, 128), (1, 512, 256), (1, 256, 512), (1, 64, 512), (2, 1280, 32), (8, 1280, 16), (8, 640, 32)]
 NARROW = [
     ((1, 128, 1024, 1024), 3, 1),
@@ -60,6 +104,10 @@ CONVOLUTIONS: dict[str, Callable[[bool], Workload]] = {
             layer, torch.positive, shape, outputs, padding=padding
         )
         for shape, outputs, padding in NARROW
+    },
+    **{
+        f"{fn.__name__}_{'x'.join(map(str, shape))}_{str(dtype)[6:]}": partial(filtered, fn, shape, weight, dtype)
+        for fn, shape, weight, dtype in FILTERED
     },
     **{
         f"width_{width}": partial(layer, torch.positive, (1, 96, 6, 242, 418), width)

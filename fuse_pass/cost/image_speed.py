@@ -55,7 +55,7 @@ def slownesses(op: Images, whole: Sequence[Operand], layout: Layout) -> Iterator
 
 def _of_group_norm(op: GroupNorm, read: set[int], written: int, along_positions: int | None) -> Iterator[Slowness]:
     """The axes are those along which its tensors lie in memory."""
-    channels, positions = op.inputs[0].shape[1], math.prod(op.inputs[0].shape[2:])
+    channels, positions = op.inputs[0].shape[1], op.positions
     if {written, *read} - {CHANNELS, along_positions}:
         yield Slowness(10, "neither its channels nor its last axis lie along memory")
     if len(read) > 1:

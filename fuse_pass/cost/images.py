@@ -36,7 +36,7 @@ def estimate(site: ImageSite, op: Images, layout: Layout) -> Estimate:
     """`op` holds fake tensors."""
     x = op.inputs[0]
     one_pass = hint(x.numel()) * element_bytes(x.itemsize)
-    whole = [operand for operand in site.operands if spans(operand.shape, x.shape)]
+    whole = [operand for operand in site.operands if spans(operand.shape, site.total.x.shape)]
     # The savings were measured with a bias added by a kernel of its own wherever the op does not take it in.
     inputs = [operand.node for operand in whole if not has_bias(operand.node)]
     sizes = hint(x.numel()), element_bytes(x.itemsize)
@@ -60,7 +60,7 @@ def _drawback(site: ImageSite, op: Images) -> str | None:
         return "its channels are too many, or too variable, to be read only once"
     if _is_channel_norm(site) and _channels_first(op) and op.inputs[0].shape[1] > 512:
         return "its channels are too many for a channels-first tile"
-    if isinstance(op, GroupNorm) and hint(math.prod(op.inputs[0].shape[2:])) < 8:
+    if isinstance(op, GroupNorm) and hint(op.positions) < 8:
         return "with so few positions in each sample, Inductor's kernel is faster"
     return None
 

@@ -3,7 +3,9 @@
 from .attention import ATTENTIONS
 from .attention_masks import SHARED_MASKS
 from .convolution import CONVOLUTIONS
+from .convolution_pieces import PIECES
 from .counters import COUNTERS
+from .depthwise import DEPTHWISE
 from .epilogue import EPILOGUES
 from .matvec import MATVECS
 from .norm_act import NORM_ACT
@@ -14,6 +16,8 @@ from .upsample import UPSAMPLE
 
 FUSIONS = (
     ATTENTIONS,
+    PIECES,
+    DEPTHWISE,
     CONVOLUTIONS,
     NORM_ACT,
     ROTATED,

@@ -7,8 +7,8 @@ from fuse_pass.rewrite.images import ImageOpSite
 from fuse_patterns.fx.nodes import PAD_MODES, aten
 from fuse_patterns.image.epilogue import Chain, extended, to_activation, to_silu
 from fuse_patterns.image.site import ImageSite, is_shared, with_neighbours
-from fuse_patterns.matchers.chunked_norms import joined
-from fuse_patterns.matchers.norms import LAST_AXES_NORMS, operator_norm
+from fuse_patterns.matchers.chunked_norms import of_each_frame, whole_norm
+from fuse_patterns.matchers.norms import LAST_AXES_NORMS, Norm, operator_norm
 from fuse_patterns.matchers.written_norms import written_norm
 
 
@@ -22,20 +22,27 @@ def match(node: Node, context: Context) -> Site | None:
     norm = operator_norm(node) or written_norm(node)
     if norm is None:
         return None
-    norm = joined(norm) or norm
+    norm = whole_norm(norm)
+    if (ends := _ends(norm)) is None:
+        return None
+    neighbours = with_neighbours(norm.input, norm.views, *ends)
+    if (framed := of_each_frame(norm, ends[1].views)) and (framed_ends := _ends(framed)):
+        placed = with_neighbours(framed.input, framed.views, *framed_ends)
+        if placed[2]:  # Only on the video's own axes can the op pad it.
+            norm, neighbours = framed, placed
+    anchors = sorted(part for part in norm.nodes if part.target is node.target) if norm.groups else [node]
+    site = ImageSite(tuple(anchors), *neighbours, norm=norm)
+    return ImageOpSite(site, context.layout, tuple((NORM_ACT.name, anchor) for anchor in anchors))
+
+
+def _ends(norm: Norm) -> tuple[Chain, Chain] | None:
+    """Return the last value that the op would compute, and the last view of it."""
     start = Chain(norm.result, norm.views, (norm.normalise,), frozenset(norm.nodes))
     activated = to_silu(start)
     if norm.groups and (activated is None or (is_shared(activated) and not is_shared(start))):
         ends = extended(start, affine=True)
-        if other := to_activation(ends[1]):
-            ends = extended(other, affine=False)
-    elif activated:
-        ends = extended(activated, affine=False)
-    else:
-        return None
-    anchors = sorted(part for part in norm.nodes if part.target is node.target) if norm.chunks else [node]
-    site = ImageSite(tuple(anchors), *with_neighbours(norm.input, norm.views, *ends), norm=norm)
-    return ImageOpSite(site, context.layout, tuple((NORM_ACT.name, anchor) for anchor in anchors))
+        return extended(other, affine=False) if (other := to_activation(ends[1])) else ends
+    return extended(activated, affine=False) if activated else None
 
 
 WHOLE = (aten.native_group_norm.default, *LAST_AXES_NORMS, aten.silu.default, *PAD_MODES)

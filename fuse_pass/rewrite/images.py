@@ -83,6 +83,7 @@ def _description(site: ImageSite) -> str:
     norm, placement = site.norm, site.placement
     terms = [operand for operand in site.operands if operand.node in site.total.nodes or operand.unbiased]
     parts = {
+        "repeated frames": site.total.x.edges,
         "bias": any(operand.unbiased for operand in terms),
         "add": any(node.target is aten.add.Tensor for node in site.total.nodes),
         "upsampling" if norm is None else "GroupNorm" if norm.groups else "channel norm": True,
@@ -101,19 +102,23 @@ def _op_for(site: ImageSite, layout: Layout) -> Images:
     # On CUDA some releases trace a GroupNorm of channels-last input as a copy to contiguous, which we do not make.
     follows |= given.ndim > 2 and dimension_order(given) == channels_last(given.ndim)
     values, dtype = ImageToIR(site), fake(site.end).dtype
-    placing: dict[str, Any] = {"repeats": site.repeats, "chunks": norm.chunks if norm else ()}
+    placing: dict[str, Any] = (
+        {"chunks": norm.chunks, "per_frame": norm.per_frame} if norm else {"repeats": site.repeats}
+    )
     padding: dict[str, Any] = {}
     if kept := total.kept:
-        placing["total"] = images.Output(values.total, fake(kept).dtype, _order(kept, total.views, follows, layout))
+        placing["total"] = images.Output(
+            values.total, fake(kept).dtype, memory_order(kept, total.views, follows, layout)
+        )
     if placement and placement.history:
         name, length = values.name(Operand(placement.history)), fake(placement.history).shape[images.FRAMES]
         placing["history"] = images.History(name, length, placement.history_frames or length)
     if placement and placement.tails:
-        tail = images.Output(values.result, dtype, _order(_last_copy(placement.tails[0]), (), False, layout))
+        tail = images.Output(values.result, dtype, memory_order(_last_copy(placement.tails[0]), (), False, layout))
         placing |= {"tail": tail, "tail_frames": placement.tail}
     if placement and any(placement.pad):
         placing["pad"], padding = placement.pad, {"pad": list(placement.pad), "pad_modes": placement.modes}
-    result = images.Output(values.result, dtype, _order(site.end, site.views, follows, layout))
+    result = images.Output(values.result, dtype, memory_order(site.end, site.views, follows, layout))
     text, sizes = text_of(images.program(x.shape, result, **placing))
     inputs: list[Any] = list(values.names)
     if norm and norm.groups:
@@ -127,7 +132,7 @@ def _last_copy(node: Node) -> Node:
     return next(filter(escapes, copies), node)
 
 
-def _order(node: Node, views: Views, source_is_last: bool, layout: Layout) -> list[int]:
+def memory_order(node: Node, views: Views, source_is_last: bool, layout: Layout) -> list[int]:
     """Return the memory order, on the op's axes, for the result that replaces `node`."""
     shape = views[-1].shape if views else fake(node).shape
     if not (views or layout.feeds_convolution(node)) and (order := _order_of_copy(node)):

@@ -45,6 +45,7 @@ class Call:
     tail_order: list = field(default_factory=list)
     repeats: list = field(default_factory=list)
     chunks: list = field(default_factory=list)
+    per_frame: bool = False
 
     @property
     def op(self):
@@ -68,7 +69,7 @@ class Call:
             images.Output(result, dtype, self.order or range(len(shape))),
             self.sum_order and images.Output(total, self.x.dtype, self.sum_order),
             self.tail_order and images.Output(result, dtype, self.tail_order),
-            *(self.tail, self.repeats, history, self.pad, self.chunks),
+            *(self.tail, self.repeats, history, self.pad, self.chunks, self.per_frame),
         )
         arguments = (inputs + [self.history] * bool(history), *text_of(program), self.pad, self.pad_modes)
         if self.groups is None:
@@ -145,6 +146,11 @@ GROUP_NORMS = {
     "chunks": lambda: with_neighbours(group_norm(image(2, 16, 5, 3, 4, order=LAST5), 4, order=LAST5, chunks=[2, 1, 2])),
     "chunks_streaming": lambda: streaming(group_norm(image(2, 8, 4, 3, 5), 2, chunks=[3, 1])),
     "chunks_modulated": lambda: dataclasses.replace(modulated(image(2, 8, 3, 5, 6), (1, 8, 3, 1, 6)), chunks=[1, 2]),
+    "each_frame": lambda: with_neighbours(
+        group_norm(image(2, 16, 3, 3, 4, order=LAST5), 4, order=LAST5, per_frame=True, pad=[2, 0] * 3, pad_modes="ezr")
+    ),
+    "each_frame_streaming": lambda: streaming(group_norm(image(1, 8, 3, 3, 5), 2, per_frame=True)),
+    "each_frame_of_videos_streaming": lambda: streaming(group_norm(image(3, 8, 4, 3, 5), 2, per_frame=True)),
     "streaming": lambda: streaming(group_norm(image(1, 32, 3, 4, 8, order=LAST5), 8)),
 }
 OTHERS = {

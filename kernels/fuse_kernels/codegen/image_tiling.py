@@ -103,7 +103,7 @@ def _across_samples(nest: LoopNest, seen: Traffic) -> tuple[Var, ...]:
 def _pointwise(seen: Traffic) -> tuple[int, int, int]:
     """Return the channels, the positions and the warps of a program."""
     layouts, positions = seen.channels_innermost, power_of_two(seen.positions)
-    elements = 4096 if seen.copies == 1 else 1024
+    elements = 4096 if seen.copies == 1 and seen.reads <= 5 else 1024
     if layouts == {False}:
         rows = min(positions, elements)
         return min(elements // rows, power_of_two(seen.channels)), rows, 4

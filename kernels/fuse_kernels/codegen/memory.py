@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fuse_kernels.ir.nodes import (
     BOUNDED,
+    CLAMPED,
     COLUMN,
     DIVISIONS,
     LANE,
@@ -180,6 +181,8 @@ class Memory:
     def _term(self, term: Var | Value) -> str:
         if isinstance(term, Value) and term.op in DIVISIONS:
             return self.once("term", term, lambda: self._let(self._division(term.op, *term.args)))
+        if isinstance(term, Value) and term.op == CLAMPED:
+            return self.once("term", term, lambda: self._let(self._clamped(*term.args)))
         if isinstance(term, Value):
             return self._bounded(term)[0] if term.op in BOUNDED else f"{self.load(term)}.to(tl.int64)"
         if term.name == LANE:
@@ -193,6 +196,16 @@ class Memory:
             step = f">> {divisor.bit_length() - 1}" if op == "quotient" else f"& {divisor - 1}"
             return f"({self.index(index)}) {step}"
         return f"{op}({self.index(index)}, {self.source.fixed(divisor, wide=True)})"
+
+    def _clamped(self, index: Index, size: Index) -> str:
+        """It is computed in 32 bits where that is known to do, since a filter has one for each tap."""
+        wide = not all(surely(abs(bound) < 2**30) for bound in (*(index.bounds() or [2**30]), size.constant))
+        start = f"({self.index(Index(index.terms))}){'' if wide else '.to(tl.int32)'}"
+        given, last = (
+            f"{start} + {self.source.fixed(index.constant, wide)}",
+            self.source.varying(size.constant - 1, wide),
+        )
+        return f"tl.minimum(tl.maximum({given}, 0), {last}).to(tl.int64)"
 
     def index(self, index: Index) -> str:
         """Return the source of an index, in 64 bits."""

@@ -1,14 +1,14 @@
 """Row programs over (sample, channel, ...) tensors. The channels are the lanes, and the other axes the rows."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from fuse_kernels.sizes import Size, same
 
-from .nodes import LANE, Index, LoopNest, Program, Result, Store, Value, Var, substitute
+from .nodes import CLAMPED, DIVISIONS, LANE, Index, LoopNest, Program, Result, Store, Value, Var, substitute
 
 FRAMES = 2  # This is the axis of a video's frames.
 
@@ -32,6 +32,15 @@ def load_enlarged(tensor: str, shape: Sequence[Size], factors: Sequence[int], sk
         if factor > 1:
             index[dim] = Index.of(Value("quotient", index[dim], Index.of(factor))) if index[dim].terms else Index()
     return Value("load", tensor, *index)
+
+
+def load_replicated(tensor: str, index: Sequence[Index | Var], shape: Sequence[Size], edges: Sequence[int]) -> Value:
+    """Return an element of a tensor that has `shape` once its edges are repeated. `edges` is like `program`'s `pad`."""
+    inner = list(map(Index.of, index))
+    for dim, (before, after) in enumerate(zip(edges[::2], edges[1::2], strict=True), FRAMES):
+        if before or after:
+            inner[dim] = Index.of(Value(CLAMPED, inner[dim] - before, Index.of(shape[dim] - before - after)))
+    return Value("load", tensor, *inner)
 
 
 @dataclass(frozen=True)
@@ -60,12 +69,13 @@ def program(
     history: History | None = None,
     pad: Sequence[int] = (),
     chunks: Sequence[int] = (),
+    per_frame: bool = False,
 ) -> Program:
     """Return the program that stores the interior of `pad(cat([history, repeated result], FRAMES))`.
 
     `total` and the last `tail_frames` of `tail`, or all of them, are further results. `repeats` has a factor, and
     `pad` a width before and a width after, for each axis behind the channels. Each of the `chunks` of frames gets
-    a loop nest of its own.
+    a loop nest of its own. With `per_frame`, each frame is a sample of the loop nest.
     """
     axes = variables(shape)
     here = [Index.of(var) for var in axes]
@@ -77,7 +87,7 @@ def program(
         read = list(map(Index.of, cached))
         read[FRAMES] += history.length - history.frames
         written = tuple(Index.of(var) + start for var, start in zip(cached, corner, strict=True))
-        nests.append(_nest(cached, [Store("y0", written, Value("load", history.tensor, *read))]))
+        nests.append(nest_over(cached, [Store("y0", written, Value("load", history.tensor, *read))]))
         inner[FRAMES] += history.frames
         corner[FRAMES] += history.frames
     padded = tuple(size + before + after for size, before, after in zip(inner, widths[::2], widths[1::2], strict=True))
@@ -95,18 +105,31 @@ def program(
                 sizes[FRAMES], index[FRAMES] = frames, Index.of(later)
             stores.append(Store(f"y{len(results)}", tuple(index), output.value))
             results[f"y{len(results)}"] = Result(output.dtype, tuple(sizes), tuple(output.order))
+    if per_frame:
+        return Program(results, (*nests, _frames_as_samples(axes, stores)))
     runs = zip(itertools.accumulate(chunks, initial=0), chunks, strict=False)
-    return Program(results, (*nests, *([_chunk(axes, stores, *run) for run in runs] or [_nest(axes, stores)])))
+    return Program(results, (*nests, *([_chunk(axes, stores, *run) for run in runs] or [nest_over(axes, stores)])))
 
 
-def _nest(axes: Sequence[Var], stores: Sequence[Store]) -> LoopNest:
+def nest_over(axes: Sequence[Var], stores: Sequence[Store]) -> LoopNest:
     return LoopNest((axes[0], *axes[2:]), tuple(stores))
+
+
+def _substituted(stores: Sequence[Store], known: Mapping[Var, Index]) -> list[Store]:
+    return [Store(s.tensor, tuple(substitute(at, known) for at in s.index), substitute(s.value, known)) for s in stores]
 
 
 def _chunk(axes: Sequence[Var], stores: Sequence[Store], first: int, count: int) -> LoopNest:
     frame = Var(axes[FRAMES].name, count)
-    known = {axes[FRAMES]: Index.of(frame) + first}
-    moved = [
-        Store(s.tensor, tuple(substitute(at, known) for at in s.index), substitute(s.value, known)) for s in stores
-    ]
-    return _nest([*axes[:FRAMES], frame, *axes[FRAMES + 1 :]], moved)
+    moved = _substituted(stores, {axes[FRAMES]: Index.of(frame) + first})
+    return nest_over([*axes[:FRAMES], frame, *axes[FRAMES + 1 :]], moved)
+
+
+def _frames_as_samples(axes: Sequence[Var], stores: Sequence[Store]) -> LoopNest:
+    video, lane, frame, *others = axes
+    both = Var(video.name, video.extent * frame.extent)
+    known = dict.fromkeys((video, frame), Index.of(both))
+    if not (same(video.extent, 1) or same(frame.extent, 1)):
+        steps = (Value(op, Index.of(both), Index.of(frame.extent)) for op in DIVISIONS)
+        known = dict(zip(known, map(Index.of, steps), strict=True))
+    return nest_over([both, lane, *others], _substituted(stores, known))

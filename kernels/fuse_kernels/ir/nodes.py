@@ -26,6 +26,7 @@ VECTOR, BUTTERFLY, MATMUL, ELEMENT, JOINS = "vector", "butterfly", "matmul", "el
 REDUCTIONS = {"sum": "add", "amax": "max"} | dict.fromkeys([*MOMENTS, *ORDERS, VECTOR], "")
 CORE = "core"  # of (value): what the hand-written kernel of the op makes of it, as a GroupNorm does
 DIVISIONS = ("quotient", "remainder")  # of (index, size), as `//` and `%`
+CLAMPED = "clamped"  # of (index, size): the nearest index in range, as padding by replication reads
 BOUNDED = ("wrap", "within")  # of (index, size): an index from data. `wrap` is PyTorch's; `within` skips bad ones.
 
 
@@ -115,7 +116,7 @@ def _greatest(term: Var | Value) -> Size | None:
     """Return the greatest value of a term that is never negative."""
     if isinstance(term, Var):
         return term.extent - 1
-    if term.op in BOUNDED or term.op == "remainder":
+    if term.op in (*BOUNDED, CLAMPED, "remainder"):
         return term.args[1].constant - 1
     bounds = term.args[0].bounds() if term.op == "quotient" else None
     return bounds[1] // term.args[1].constant if bounds and hint(bounds[0]) >= 0 else None

@@ -12,6 +12,7 @@ from fuse_kernels.codegen.aten_exact.orders import MEAN, MEAN_SQUARE, VARIANCE
 from .nodes import (
     BOUNDED,
     BUTTERFLY,
+    CLAMPED,
     COLUMN,
     CONVERSIONS,
     CORE,
@@ -89,7 +90,7 @@ def run(nest: LoopNest, tensors: Mapping[Any, Tensor], core: Callable[[Tensor], 
             return constant(part.args[0].constant, torch.float32)
         if part.op == "load":
             return load(tensors[part.args[0]], part.args[1:])
-        if part.op in BOUNDED:
+        if part.op in (*BOUNDED, CLAMPED):
             return bounded(part.op, of(part.args[0]), part.args[1].constant)
         if part.op in CONVERSIONS:
             converted = typed(part.args[0], CONVERSIONS[part.op])

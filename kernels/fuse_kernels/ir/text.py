@@ -22,6 +22,7 @@ from fuse_kernels.sizes import Size, plain, size_key
 from .nodes import (
     BOUNDED,
     BUTTERFLY,
+    CLAMPED,
     COLUMN,
     CONVERSIONS,
     CORE,
@@ -50,6 +51,7 @@ LINE_BREAK = "|"  # in a graph, since Inductor copies the arguments of nodes int
 LOOPS = ("rows", "invariant_rows")  # by `LoopNest.invariant`
 ARITIES = {name: primitive.arity for name, primitive in PRIMITIVES.items()} | dict.fromkeys([*CONVERSIONS, CORE], 1)
 ARITIES |= dict.fromkeys([*JOINS, MATMUL], 2)
+INDEX_STEPS = (*BOUNDED, *DIVISIONS, CLAMPED)
 DTYPE_NAMES = {dtype: name for name, dtype in CONVERSIONS.items()}
 
 
@@ -225,7 +227,7 @@ class _Reader:
                 return self.index(left) + self.index(right)
             case ast.BinOp(left=left, op=ast.Mult(), right=right):
                 return self.index(right) * self.size(left)
-            case ast.Call(func=ast.Name(id=name), args=[inner, size], keywords=[]) if name in BOUNDED + DIVISIONS:
+            case ast.Call(func=ast.Name(id=name), args=[inner, size], keywords=[]) if name in INDEX_STEPS:
                 return Index.of(Value(name, self.index(inner), Index.of(self.size(size))))
             case ast.Subscript() | ast.Name():
                 return Index.of(self.value(node))

@@ -14,8 +14,8 @@ from fuse_kernels.codegen.buffer_reuse import overwritten
 from fuse_kernels.codegen.kernel import launch_for
 from fuse_kernels.codegen.tiling import tilings
 from fuse_kernels.ir import reference, vectors
-from fuse_kernels.ir.nodes import BOUNDED, CONVERSIONS, DIVISIONS, FP8, LoopNest, Program, Value, walk
-from fuse_kernels.ir.text import LINE_BREAK, parse
+from fuse_kernels.ir.nodes import CONVERSIONS, FP8, LoopNest, Program, Value, walk
+from fuse_kernels.ir.text import INDEX_STEPS, LINE_BREAK, parse
 from fuse_kernels.op import Op, declare
 from fuse_kernels.plan import Plan
 from fuse_kernels.sizes import Size, dense_strides, hint, may_overlap, same
@@ -140,7 +140,7 @@ def _fault(nest: LoopNest, tensors: dict[str, Tensor]) -> str | None:
         dtype = tensors[str(store.tensor)].dtype
         if dtype != FP8 and (store.value.op == "byte") != (dtype == torch.uint8):
             return "bytes and numbers cannot take each other's place"
-    terms = [term for value in walk(nest.values) if value.op in BOUNDED + DIVISIONS for term in value.args[0].terms]
+    terms = [term for value in walk(nest.values) if value.op in INDEX_STEPS for term in value.args[0].terms]
     if any(isinstance(t, Value) and t.op == "load" and tensors[t.args[0]].is_floating_point() for t in terms):
         return "an index must be an integer"
     if fault := vectors.fault(nest):

@@ -7,10 +7,10 @@ from torch.fx import Node
 
 from fuse_kernels.ir.images import FRAMES
 from fuse_kernels.sizes import Size, plain, same_shape
-from fuse_patterns.fx.nodes import PAD_MODES, arguments, aten, fake, source, without_noops
+from fuse_patterns.fx.nodes import arguments, fake, source, without_noops
 from fuse_patterns.fx.pointwise import Operand
 from fuse_patterns.fx.views import RESHAPES, View, simplified, view_of
-from fuse_patterns.image.padding import Placement, joined_frames
+from fuse_patterns.image.padding import padding_of
 from fuse_patterns.image.upsampling import Enlarged, behind_casts, enlarged, roundings
 
 FRAMES_FIRST = (0, 2, 1, 3, 4)
@@ -79,18 +79,11 @@ def readings(convolution: Node) -> list[Found]:
 
 def _behind_padding(found: Found) -> Found | None:
     node, dtypes, passed = behind_casts(found.input.node)
-    count = len(found.axes)
-    if node.target in PAD_MODES:
-        ways = [(source(node), Placement(node, frozenset(), (0, 0) * count, "z" * count).padded(node))]
-    else:
-        pieces = arguments(node)["tensors"] if node.target is aten.cat.default else []
-        ways = [(piece, joined_frames(piece, node)) for piece in map(without_noops, reversed(pieces))]
-    for inner, padding in ways:
-        if padding and not padding.history:
-            axes = [axis.behind(padding.pad[2 * i : 2 * i + 2], padding.modes[i]) for i, axis in enumerate(found.axes)]
-            if None not in axes:
-                nodes, dtypes = found.nodes | passed | padding.nodes, dtypes + found.dtypes
-                return replace(found, input=Operand(inner), axes=tuple(filter(None, axes)), nodes=nodes, dtypes=dtypes)
+    for inner, padding in padding_of(node):
+        axes = [axis.behind(padding.pad[2 * i : 2 * i + 2], padding.modes[i]) for i, axis in enumerate(found.axes)]
+        if None not in axes:
+            nodes, dtypes = found.nodes | passed | padding.nodes, dtypes + found.dtypes
+            return replace(found, input=Operand(inner), axes=tuple(filter(None, axes)), nodes=nodes, dtypes=dtypes)
     return None
 
 

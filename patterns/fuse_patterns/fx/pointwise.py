@@ -1,6 +1,7 @@
 """Elementwise nodes as expression trees: one spelling for each operation, with the rounding points in view."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -23,10 +24,13 @@ class Operand:
     unbiased: bool = False
     repeats: tuple[int, ...] = ()  # An op on images reads each position so many times along each axis,
     skipped: int = 0  # and the first frame so many times less.
+    edges: tuple[int, ...] = ()  # It reads it as padded by replication, before and after each position axis.
 
     @property
     def shape(self) -> Sequence[Size]:
-        return self.views[-1].shape if self.views else fake(self.node).shape
+        shape = self.views[-1].shape if self.views else fake(self.node).shape
+        widths = [0, 0, *map(operator.add, self.edges[::2], self.edges[1::2])]
+        return tuple(map(operator.add, shape, widths)) if self.edges else shape
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Where a result goes next: behind cached frames, into a padded tensor, and into the next call's cache."""
 
 import itertools
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
@@ -21,6 +22,7 @@ from fuse_patterns.fx.nodes import (
     users,
     without_noops,
 )
+from fuse_patterns.fx.pointwise import Operand
 
 INT64_MAX = 2**63 - 1
 
@@ -132,6 +134,27 @@ def joined_frames(result: Node, cat: Node) -> Placement | None:
     return (placed(front, "z") if all(map(_is_zeros, front)) else None) or (
         placed(front[:-1], "z", history=front[-1]) if front else None
     )
+
+
+def padding_of(node: Node) -> Iterator[tuple[Node, Placement]]:
+    """Yield each way to read `node`, a pad or a `cat`, as a tensor with a padding."""
+    axes = fake(node).ndim - 2
+    if node.target in PAD_MODES:
+        ways = [(source(node), Placement(node, frozenset(), (0, 0) * axes, "z" * axes).padded(node))]
+    else:
+        pieces = arguments(node)["tensors"] if node.target is aten.cat.default else []
+        ways = [(piece, joined_frames(piece, node)) for piece in map(without_noops, reversed(pieces))]
+    return ((inner, padding) for inner, padding in ways if padding and not padding.history)
+
+
+def behind_replication(node: Node) -> tuple[Operand, set[Node]]:
+    """Return `node` as a tensor whose edges are repeated, perhaps not at all, and the nodes that repeat them."""
+    for inner, padding in padding_of(without_noops(node)):
+        if all(mode == "e" or not any(padding.pad[2 * i : 2 * i + 2]) for i, mode in enumerate(padding.modes)):
+            found, nodes = behind_replication(inner)
+            edges = tuple(map(operator.add, padding.pad, found.edges)) if found.edges else padding.pad
+            return replace(found, edges=edges), nodes | padding.nodes
+    return Operand(node), set()
 
 
 def _consumers(node: Node) -> list[Node]:

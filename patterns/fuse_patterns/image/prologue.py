@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from torch.fx import Node
 
 from fuse_kernels.op import FLOATS
-from fuse_kernels.sizes import Size, spans
+from fuse_kernels.sizes import Size, same, spans
 from fuse_patterns.fx.nodes import (
     aten,
     fake,
@@ -18,6 +18,7 @@ from fuse_patterns.fx.nodes import (
     memory_of,
     readers,
     source,
+    used_outside,
     users,
 )
 from fuse_patterns.fx.pointwise import (
@@ -33,6 +34,8 @@ from fuse_patterns.fx.pointwise import (
     unrounded,
 )
 from fuse_patterns.fx.views import View, Views, carry, keeps_channels, simplified, view_of
+
+from .padding import behind_replication
 
 MOST_STEPS = 4  # additions, not counting biases
 
@@ -65,11 +68,16 @@ def _adds_a_bias(node: Node) -> bool:
     return convolved and function_of(arithmetic(node)) == "add"
 
 
+def _is_one_number(argument: Expression) -> bool:
+    """It may be learnt, as the weight of a blend is."""
+    return isinstance(argument, float) or (isinstance(argument, Node) and same(fake(argument).numel(), 1))
+
+
 def _is_step(node: Node) -> bool:
     step = arithmetic(node)
     if step is None or any(fake(n).dtype not in FLOATS for n in node.all_input_nodes):
         return False
-    numbers = [isinstance(arg, float) for arg in getattr(unrounded(step), "args", ())]
+    numbers = list(map(_is_one_number, getattr(unrounded(step), "args", ())))
     by_number = (function_of(step), numbers) in [("mul", [False, True]), ("mul", [True, False]), ("div", [False, True])]
     return is_cast(node) or function_of(step) in ("add", "sub") or by_number
 
@@ -122,9 +130,16 @@ class _Walk:
 
 
 def plain_input(node: Node, views: Views) -> Sum:
-    """Return an input with no sum. Only the views, no-ops and widening casts in front are taken in."""
+    """Return an input with no sum. It takes in views, no-ops, widening casts and repeats of the end frames."""
     node, views, passed = _looked_through(node, views)
-    return Sum(Operand(node, views), nodes=frozenset(passed))
+    x, repeating = behind_replication(node)
+    if views or len(x.edges) < 4 or any(x.edges[2:]):
+        return Sum(Operand(node, views), nodes=frozenset(passed))
+    nodes = frozenset({*passed, *repeating})
+    if not has_bias(x.node) or used_outside([x.node], nodes):
+        return Sum(x, nodes=nodes)
+    x = replace(x, unbiased=True)
+    return Sum(x, bind(with_bias(x, x.shape, ()), {x: X}), nodes | {x.node})
 
 
 def sum_before(node: Node, views: Views, site: Collection[Node]) -> Sum | None:

@@ -46,6 +46,8 @@ class ImageToIR:
                 name, repeats = self.name(expression), expression.repeats
                 if repeats:
                     return images.load_enlarged(name, self.shape, repeats, expression.skipped)
+                if expression.edges:
+                    return images.load_replicated(name, images.variables(self.shape), self.shape, expression.edges)
                 return images.load(name, expression.shape, self.shape)
             case Call(function=function, args=args):
                 return _called(function, *(self._value(arg, known) for arg in args))

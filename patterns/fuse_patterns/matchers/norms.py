@@ -30,6 +30,7 @@ class Norm:
     centre: Expression = X
     square: tuple[Expression, ...] = (SQUARE,)  # statements from the input to the terms of the second sum
     chunks: tuple[int, ...] = ()  # with `groups`: runs of frames, each with statistics of its own
+    per_frame: bool = False  # with `groups`: each frame has statistics of its own
 
 
 def _affine(expression: Expression, weight: Any, bias: Any, view: Callable[[Node], Operand]) -> Expression:

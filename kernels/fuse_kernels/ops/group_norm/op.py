@@ -20,7 +20,7 @@ from fuse_kernels.ir.primitives import ROUNDINGS
 from fuse_kernels.op import declare
 from fuse_kernels.ops.images import Images
 from fuse_kernels.plan import Plan, constant
-from fuse_kernels.sizes import cdiv, hint, power_of_two
+from fuse_kernels.sizes import Size, cdiv, hint, power_of_two
 
 from . import kernels
 from .tiling import LOAD, choose_tiling, overlaps
@@ -36,6 +36,12 @@ class GroupNorm(Images):
 
     groups: int = 1
     eps: float = 1e-5
+
+    @property
+    def positions(self) -> Size:
+        """Return those of one sample, in the first loop nest that has a core."""
+        nest = next(nest for nest in self.parsed.nests if nest.cores)
+        return math.prod(var.extent for var in nest.rows[1:])
 
     def unsupported(self) -> str | None:
         if reason := super().unsupported():
