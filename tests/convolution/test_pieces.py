@@ -66,23 +66,18 @@ def behind_a_norm():
 def test_the_norm_in_front_writes_the_repeated_frames():
     fn, args = behind_a_norm()
     assert_expected_inline(
-        rewritten(fn, *args, options=NO_LAYOUT.updated(verify=True)).text,
+        rewritten(fn, *args, options=NO_LAYOUT).text,
         """\
 t0 = group_norm(in0, pad=[2, 0, 0, 0, 0, 0], pad_modes='ezz', groups=2):
     y0 = empty(fp32, [2, 4, 7, 3, 4], [0, 1, 2, 3, 4])
-    y1 = empty(fp32, [2, 4, 5, 3, 4], [0, 1, 2, 3, 4])
     for i0, i1, i2, i3 in rows(2, 5, 3, 4):
-        t0 = silu(core(x0[i0, j4, i1, i2, i3]))
-        y0[i0, j4, i1 + 2, i2, i3] = t0
-        y1[i0, j4, i1, i2, i3] = t0
-t1 = verify([t0, t0.1], [in0], [], 1)
-t2 = convolution(t1, in1, in2)
-t3 = restride(t2, [0, 1, 2, 3, 4])
-t4 = verify([t3], [in1, in2, t1.1], [], 0)
-t5 = slice(t1, 2, 2, 7)
-t6 = slice(t5, 2, -2, 9223372036854775807)
-t7 = clone(t6)
-return t4, t7""",
+        y0[i0, j4, i1 + 2, i2, i3] = silu(core(x0[i0, j4, i1, i2, i3]))
+t1 = convolution(t0, in1, in2)
+t2 = restride(t1, [0, 1, 2, 3, 4])
+t3 = slice(t0, 2, 2, 7)
+t4 = slice(t3, 2, -2, 9223372036854775807)
+t5 = clone(t4)
+return t2, t5""",
     )
 
 
@@ -95,7 +90,7 @@ def test_stores_into_an_argument_reach_the_caller():
     def fn(x, w, b, y):
         y[:, :, :1], y[:, :, 1:] = F.conv3d(x[:, :, :3], w, b), F.conv3d(x[:, :, 1:], w, b)
 
-    assert is_joined(rewritten(fn, *tensors(), torch.zeros(2, 6, 3, 3, 4)))
+    assert is_joined(rewritten(fn, *tensors(), torch.zeros(2, 6, 3, 3, 4), options=FORCE.updated(verify=True)))
 
 
 def random_windows(seed):

@@ -111,9 +111,10 @@ def test_the_softmax_matches_the_reference(keys, scale, bf16, kernel_device):
 @pytest.mark.parametrize(
     ("tokens", "room", "parts"), [(2056, 2**30, 1), (2056, 2**24 + 2**22, 3), (2056, 2**20, 0), (2055, 2**30, 0)]
 )
-def test_wide_heads_count_their_parts_at_each_call(tokens, room, parts):
+@pytest.mark.parametrize(("batch", "heads"), [(1, 2), (2, 1)])
+def test_wide_heads_count_their_parts_at_each_call(batch, heads, tokens, room, parts):
     with torch.device("cuda"):
-        q, k, v = qkv(1, 2, 2, tokens, tokens, 320)
+        q, k, v = qkv(batch, heads, heads, tokens, tokens, 320)
     with mock.patch.object(Softmax, "run_kernels", autospec=True, side_effect=Softmax.run_kernels) as launched:
         got = wide_attention(q, k, v, 0.1, room)
     assert launched.call_count == parts and got.transpose(1, 2).is_contiguous()
