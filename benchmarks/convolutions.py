@@ -71,6 +71,20 @@ def filtered(
     return Workload(fn, (randn(*shape).to(dtype), randn(*weight).to(dtype) / weight[-1] ** 0.5), cuda_graph=True)
 
 
+def lines(width: int, length: int, taps: int, full: bool) -> Workload:
+    """Four 1-D layers whose filters outweigh their inputs, as at the narrow end of an audio model."""
+    width = width if full else 8
+    weights = [randn(width, width, taps) / (width * taps) ** 0.5 for _ in range(4)]
+
+    def fn(x: Tensor, *weights: Tensor) -> Tensor:
+        for weight in weights:
+            x = x + F.conv1d(F.silu(x), weight, padding=taps // 2)
+        return x
+
+    return Workload(fn, (randn(1, width, length), *weights), cuda_graph=True)
+
+
+LINES = [(1536, 512, 3), (1024, 128, 7), (1024, 32, 3), (512, 256, 5), (512, 32, 11), (256, 64, 3), (128, 32, 5)]
 FILTERED = [
     (alias_free, (1, 96, 65536), (1, 1, 12), torch.bfloat16),
     (alias_free, (1, 96, 65536), (1, 1, 12), torch.float32),
@@ -109,6 +123,7 @@ CONVOLUTIONS: dict[str, Callable[[bool], Workload]] = {
         f"{fn.__name__}_{'x'.join(map(str, shape))}_{str(dtype)[6:]}": partial(filtered, fn, shape, weight, dtype)
         for fn, shape, weight, dtype in FILTERED
     },
+    **{f"lines_{'x'.join(map(str, sizes))}": partial(lines, *sizes) for sizes in LINES},
     **{
         f"width_{width}": partial(layer, torch.positive, (1, 96, 6, 242, 418), width)
         for width in (3, 8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256, 288, 320, 384)

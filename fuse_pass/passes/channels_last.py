@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.fx import Graph, Node
 
-from fuse_kernels.sizes import dimension_order, has_strides, is_dense, same
+from fuse_kernels.sizes import dimension_order, has_strides, hint, is_dense, same
 from fuse_pass._torch import fx_graph, settings, tensor_meta
 from fuse_pass._torch.workarounds import buffer_layouts
 from fuse_pass.rewrite.builder import GraphBuilder
@@ -30,6 +30,7 @@ from fuse_patterns.fx.views import axis_before, view_of
 
 LAYOUT = "layout"  # its name in `disable`
 REACH = 10  # nodes between a site and a convolution whose layout it takes
+LONG = 32  # positions of a 1-D convolution, from which cuDNN transposes a filter of several taps, and slowly
 
 
 def convolutions(graph: Graph) -> list[Node]:
@@ -41,10 +42,16 @@ def gains_from_channels_last(convolution: Node) -> bool:
     result, weight = fake(convolution), fake(convolution.args[1])
     depthwise_2d = result.ndim == 4 and same(weight.shape[1], 1)
     tensor_cores = result.dtype in (torch.float16, torch.bfloat16) or (result.dtype == torch.float32 and uses_tf32())
-    if result.ndim == 3:  # For others, cuDNN may well have a kernel that takes them as they are.
-        is_large = numel(convolution) + numel(source(convolution)) >= numel(convolution.args[1])  # type: ignore[arg-type]
-        tensor_cores &= result.itemsize == 2 and is_large and not depends_on_data(convolution)
+    if result.ndim == 3:
+        tensor_cores &= result.itemsize == 2 and not depends_on_data(convolution) and _is_long(convolution)
     return tensor_cores and (arguments(convolution)["groups"] == 1 or depthwise_2d)
+
+
+def _is_long(line: Node) -> bool:
+    """For a short 1-D convolution with a large filter, cuDNN may well have a kernel that takes it as it is."""
+    weight, (samples, _, positions) = fake(line.args[1]), fake(line).shape
+    has_taps = hint(weight.shape[2]) > 1 and hint(samples * positions) >= LONG
+    return has_taps or numel(line) + numel(source(line)) >= hint(weight.numel())
 
 
 def uses_tf32() -> bool:

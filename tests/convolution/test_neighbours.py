@@ -202,7 +202,7 @@ def video(between):
 
 def twice_joined(x):
     x = behind_first_frame(x.sin() + x.cos().exp())
-    return torch.cat([x, x[:, :, -1:]], 2)
+    return torch.cat([x, x[:, :, :1]], 2)
 
 
 BETWEEN = {"cats": twice_joined, "trilinear": lambda x: doubled(x, (2.0, 1.0, 1.0), "trilinear")}
@@ -306,3 +306,18 @@ def test_the_copy_that_transposes_a_result_of_ours_is_tiled(pretending):
     code = pretending(code_of, kept_frames, (), True)
     written = re.search(r"fuse_pass_fill_border\w+\.run\((\w+)", code)[1]
     assert re.search(rf"triton_poi\w+\.run\({written}, \w+, 64, 6144,", code)
+
+
+@pytest.mark.parametrize(("length", "taps", "converted"), [(128, 3, True), (8, 3, False), (128, 1, False)])
+def test_1d_convolutions_with_large_filters_are_converted_if_cudnn_would_transpose_them(length, taps, converted):
+    result = rewritten(twice, randn(1, 512, length), filters(512, 512, taps), fake_gpu=True)
+    assert ("made channels-last" in str(result.report)) == converted
+
+
+def test_an_upsampling_whose_last_frames_are_kept_is_ours():
+    def fn(x, w):
+        padded = F.pad(doubled(F.conv3d(x, w), (1.0, 2.0, 2.0)), (0, 0, 0, 0, 2, 0), "replicate")
+        return F.conv3d(padded, w, padding=(0, 1, 1)), padded[:, :, -2:].clone()
+
+    calls = rewritten(fn, randn(1, 8, 5, 5, 6), filters(8, 8, 3, 3, 3)).calls
+    assert "upsample" in calls and "_unsafe_index" not in calls

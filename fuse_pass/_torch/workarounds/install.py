@@ -8,7 +8,7 @@ from torch.fx import Graph
 from fuse_kernels._torch.write_order import order_inductors_writes
 from fuse_pass._torch import imports
 
-from . import buffer_layouts, buffer_lifetimes, cache_reads, fresh_outputs, static_launch, tiled_reads
+from . import buffer_layouts, buffer_lifetimes, cache_reads, fresh_outputs, late_copies, static_launch, tiled_reads
 
 with imports.optional():
     from torch._inductor.fx_passes import post_grad
@@ -27,6 +27,7 @@ def install() -> None:
         """These steps use no hook, since a serving engine puts its own pass into the one that follows Inductor's."""
         fresh_outputs.keep_apart(graph)
         cache_reads.restore(graph)
+        late_copies.make_early(graph)
         return reinplace(updater, graph, *args, **kwargs)
 
     post_grad.reinplace_inplaceable_ops = prepared  # type: ignore[assignment]
