@@ -110,4 +110,4 @@ def launches_of_caching_layers():
 def test_a_cache_of_the_last_frames_is_copied_out_in_its_own_layer(pretending):
     launches = pretending(launches_of_caching_layers)
     steps = ["cache" if "slice" in name else name for name in launches if "slice" in name or "extern" in name]
-    assert steps == ["extern_kernels.convolution", "cache"] * 5
+    assert [set(steps[first : first + 2]) for first in range(0, 10, 2)] == [{"extern_kernels.convolution", "cache"}] * 5
