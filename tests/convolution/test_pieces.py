@@ -132,7 +132,21 @@ def broadcast(x, w, b):
     return y
 
 
+def with_gaps(x, w, b):
+    y = torch.empty_strided((2, 6, 2, 3, 4), (400, 64, 32, 8, 1))
+    y[:, :, :1], y[:, :, 1:] = two(x, w, b)
+    return y
+
+
+def of_its_own_result(x, w, b):
+    y = F.conv3d(x, w := w[:4, :, :1])
+    return torch.cat([y, F.conv3d(y, w)], 2)
+
+
 NEAR_MISSES = {
+    "one_piece_twice": lambda x, w, b: torch.cat([F.conv3d(x, w[:, :, :1])] * 2, 2),
+    "of_its_own_result": of_its_own_result,
+    "with_gaps": with_gaps,
     "another_filter": lambda x, w, b: torch.cat(two(x, w, b, (-w, b)), 2),
     "another_bias": lambda x, w, b: torch.cat(two(x, w, b, (w, None)), 2),
     "zeros_around_each": lambda x, w, b: torch.cat(two(x, w, b, padding=(1, 0, 0)), 2),

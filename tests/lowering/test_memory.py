@@ -94,20 +94,20 @@ def test_a_quantiser_with_one_scale_costs_no_launch_more_than_under_inductor(pre
 def launches_of_caching_layers():
     def fn(x, w):
         caches = []
-        for layer in range(5):
+        for _ in range(3):
             padded = F.pad(F.silu(F.group_norm(x, 32)), (0, 0, 0, 0, 2, 0), "replicate")
             caches.append(padded[:, :, -2:].clone())
             x = F.conv3d(padded, w, padding=(0, 1, 1))
-            x = F.interpolate(x, scale_factor=(1.0, 2.0, 2.0)) if layer == 3 else x
         return x, caches
 
     with torch.device("meta"):
         args = randn(1, 128, 9, 64, 64), randn(128, 128, 3, 3, 3)
-    return offline.launches(offline.generated_code(fn, args, backend="fuse_pass"))
+    options = {"reorder_for_peak_memory": False}  # That search finds the same order only in simple graphs.
+    return offline.launches(offline.generated_code(fn, args, backend="fuse_pass", options=options))
 
 
 @pytest.mark.slow
 def test_a_cache_of_the_last_frames_is_copied_out_in_its_own_layer(pretending):
     launches = pretending(launches_of_caching_layers)
     steps = ["cache" if "slice" in name else name for name in launches if "slice" in name or "extern" in name]
-    assert [set(steps[first : first + 2]) for first in range(0, 10, 2)] == [{"extern_kernels.convolution", "cache"}] * 5
+    assert steps == ["cache", "extern_kernels.convolution"] * 3

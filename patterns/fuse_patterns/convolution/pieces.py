@@ -6,11 +6,12 @@ from typing import Any, TypeAlias
 from torch.fx import Node
 
 from fuse_kernels.ir.images import FRAMES
-from fuse_kernels.sizes import same_shape
+from fuse_kernels.sizes import dimension_order, is_dense, same_shape
 from fuse_patterns.fx.nodes import (
     arguments,
     aten,
     depends_on_data,
+    escapes,
     fake,
     is_noop,
     numel,
@@ -33,6 +34,8 @@ def pieces_joined_by(join: Node) -> Pieces | None:
     """Return the pieces of a `cat` or of stores into slices, if they are one filter's results on adjacent windows."""
     if fake(join).ndim != 5 or not isinstance(fake(join).shape[FRAMES], int) or depends_on_data(join):
         return None
+    if escapes(join) and not is_dense(fake(join), dimension_order(fake(join))):
+        return None
     nodes = {join}
     parts = _concatenated(join) if join.target is aten.cat.default else _stored(join, nodes)
     convolutions = list(map(without_noops, parts))
@@ -51,7 +54,8 @@ def pieces_joined_by(join: Node) -> Pieces | None:
     ):
         return None
     frames = _frames_read(convolutions, given["stride"][0], given["dilation"][0], fake(given["weight"]).shape[FRAMES])
-    return Pieces(convolutions, frozenset(nodes), _runs(frames)) if frames else None
+    repeats_work = len({*convolutions}) < len(parts) or any(node in nodes for node, _ in frames or ())
+    return Pieces(convolutions, frozenset(nodes), _runs(frames)) if frames and not repeats_work else None
 
 
 def _setting(convolution: Node) -> list[Any]:
