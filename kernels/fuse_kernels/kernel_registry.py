@@ -16,7 +16,7 @@ _OPS = {
     "rows": (EITHER, "Norms, rotations, gates and quantisers over the rows of tensors, into new tensors"),
     "rows_": (EITHER, "The same, written into given tensors such as a KV cache"),
     "matvec": (EITHER, "Matrix products of a few rows, with the norms and gates around them"),
-    "images": (ANY_CARD, "A channel norm, an activation or an upsampling of images, with padding"),
+    "images": (ANY_CARD, "A channel norm, an upsampling or a depthwise filter of images, with padding"),
     "group_norm": (ANY_CARD, "GroupNorm with the bias, activation and padding around it"),
     "attention": (ANY_CARD, "Attention that repeats no keys and skips masked blocks"),
     "visible_blocks": (ANY_CARD, "The list of the blocks that an attention mask leaves visible"),

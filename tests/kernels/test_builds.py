@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import re
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,8 +14,12 @@ import fuse_kernels
 from benchmarks.models import randn
 from benchmarks.subgraphs import SUBGRAPHS
 from fuse_kernels import hardware, ops
+from fuse_kernels.ir import filters
+from fuse_kernels.ir.nodes import Result
+from fuse_kernels.ir.text import text_of
 from fuse_kernels.op import Op
 from fuse_kernels.ops.attention.wide import Softmax
+from fuse_kernels.ops.images import Images
 from fuse_kernels.plan import map_tensors
 from fuse_pass.options import FAMILIES
 from tests.support import offline
@@ -26,7 +31,16 @@ from tests.support.generated import code_of
 from tests.support.products import named
 
 CARDS = [10 * card.capability[0] + card.capability[1] for card in hardware.CARDS]
+
+
+def depthwise():
+    x, along = image(2, 24, 40, order=[0, 2, 1]), filters.Filter(2, 1, (((0, 2), (1, 0)), ((0, 3), (1, 1))))
+    program = filters.program(along, (2, 24, 42), (1, 1), Result(x.dtype, (2, 24, 82), (0, 2, 1)), False, lambda y: y)
+    return SimpleNamespace(op=Images("depthwise", [x, randn(24, 1, 4)], *text_of(program)))
+
+
 IMAGE_OPS = {
+    "depthwise": depthwise,
     "group_norm_in_one_launch": CALLS["fp16"],
     "group_norm_in_two": lambda: group_norm(image(2, 320, 64, 64), 32),
     "group_norm_in_three": lambda: group_norm(image(1, 128, 1024, 1024, order=LAST4), 32, order=LAST4),
