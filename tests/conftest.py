@@ -31,6 +31,7 @@ def pytest_addoption(parser):
     for flag, meaning in FLAGS.items():
         parser.addoption(f"--{flag}", action="store_true", help=f"also run {meaning}")
     parser.addoption("--seeds", default="0:24", help="the range of the fuzzer's seeds")
+    parser.addoption("--half", type=int, choices=(0, 1), help="run every other case of the tests that are marked once")
 
 
 def pytest_configure(config):
@@ -54,13 +55,23 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason=f"needs --{flag}"))
         if item.get_closest_marker("gpu") and INTERPRETED:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    if not config.getoption("slow"):
+        for cases in cases_marked("many", items):
+            for item in sorted(cases, key=lambda item: zlib.crc32(item.name.encode()))[QUICK_CASES:]:
+                item.add_marker(pytest.mark.skip(reason="needs --slow"))
+    if (half := config.getoption("half")) is not None:
+        for cases in cases_marked("once", items):
+            for item in cases[1 - half :: 2]:
+                item.add_marker(pytest.mark.skip(reason="is in the other --half"))
+
+
+def cases_marked(marker, items):
+    """For each test with that marker, its cases that would run on the CPU."""
     cases = defaultdict(list)
-    for item in () if config.getoption("slow") else items:
-        if item.get_closest_marker("many") and not any(map(item.get_closest_marker, ("gpu", "skip"))):
+    for item in items:
+        if item.get_closest_marker(marker) and not any(map(item.get_closest_marker, ("gpu", "skip"))):
             cases[item.function].append(item)
-    for each in cases.values():
-        for item in sorted(each, key=lambda item: zlib.crc32(item.name.encode()))[QUICK_CASES:]:
-            item.add_marker(pytest.mark.skip(reason="needs --slow"))
+    return cases.values()
 
 
 def pytest_collection_finish():

@@ -108,6 +108,7 @@ def test_graph_breaks(device):
 
 @pytest.mark.parametrize("device", [SLOW_CPU, GPU])
 @pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.once
 def test_new_sizes_and_strides_compile_no_more_often_than_under_inductor(dynamic, device):
     work = workload(device)
 
@@ -160,6 +161,7 @@ def test_a_users_pass_in_inductors_config_takes_effect_and_is_in_the_cache_key(h
 @pytest.mark.parametrize("device", [SLOW_CPU, GPU])
 @pytest.mark.parametrize("deploy", [deployments.training, deployments.lora_training])
 @pytest.mark.filterwarnings("ignore:.* runs in eval mode with gradients on")  # The workloads are trained in that mode.
+@pytest.mark.once
 def test_gradients_are_as_close_to_eagers_as_inductors(deploy, device):
     work = deploy(workload(device, BF16))
 
@@ -214,6 +216,7 @@ def offloaded(deploy, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize("deploy", [deployments.offload, deployments.group_offload])
+@pytest.mark.once
 def test_cpu_offload(deploy, device):
     work = offloaded(deploy, device)
     compiled = torch.compile(work.fn, backend=backend_for(device), dynamic=work.dynamic)

@@ -131,6 +131,7 @@ def alone(fn, shape, taps):
     ],
     ids=["channels_last", "own_filters", "contiguous", "wavelets"],
 )
+@pytest.mark.once
 def test_its_generated_code_gives_eagers_values(case, kernels, pretending):
     check_generated(kernels, pretending, *case, force=True)
 

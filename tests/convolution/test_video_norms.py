@@ -169,5 +169,6 @@ def block(batch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.once
 def test_generated_code_gives_eagers_values(batch, kernels, pretending):
     check_generated(kernels, pretending, block, batch, force=True)

@@ -75,6 +75,7 @@ return t3, t3.1""",
 
 @pytest.mark.many
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.once
 def test_the_kernel_of_a_site_keeps_its_values(name, kernels, established):
     fn, args = CASES[name]()
     report = fused(fn, *args, kernels=kernels, options=OPTIONS).report
@@ -236,6 +237,7 @@ BEFORE_A_CONVOLUTION = {
 @pytest.mark.many
 @pytest.mark.parametrize("step", BEFORE_A_CONVOLUTION)
 @pytest.mark.parametrize(("samples", "dynamic"), [(1, False), (1, True), (2, False)])
+@pytest.mark.once
 def test_tokens_viewed_as_an_image_are_convolved_in_eagers_layout(samples, dynamic, step, device):
     """Eager takes a single sample as contiguous, and several as channels-last."""
 
@@ -416,6 +418,7 @@ EITHER = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", mark
 @pytest.mark.many
 @pytest.mark.parametrize("where", EITHER)
 @pytest.mark.parametrize("name", [name for name in TRAPS if not needs_gpu(TRAPS[name])])
+@pytest.mark.once
 def test_a_trap_has_eagers_bits(name, where):
     with torch.device(where):
         trap = TRAPS[name]()

@@ -42,6 +42,7 @@ def test_a_sum_keeps_its_order(kernel_device, rows, width, itemsize):
 
 @pytest.mark.many
 @pytest.mark.parametrize("width", NORM_WIDTHS[:7])
+@pytest.mark.once
 def test_the_statistics_of_a_norm_keep_their_order(kernel_device, width):
     if kernel_device == "cuda":
         pytest.skip("there they are held against ATen itself")

@@ -128,6 +128,7 @@ def through_the_kernel(device, fn, args, tolerance=None, card=1):
 
 @pytest.mark.many
 @pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.once
 def test_the_kernel_matches_its_reference_and_eager(name, kernels):
     assert {"mm", "addmm", "bmm"}.isdisjoint(through_the_kernel(kernels, *PRODUCTS[name]()).calls)
 

@@ -290,6 +290,7 @@ def case_of(name):
 
 @pytest.mark.many
 @pytest.mark.parametrize("name", ["gated_in_place", "step_by_step"])
+@pytest.mark.once
 def test_generated_code_gives_eagers_values(kernels, pretending, name):
     check_generated(kernels, pretending, case_of, name)
 

@@ -102,6 +102,7 @@ def test_a_backward_function_behind_the_repeat_still_gets_each_heads_gradient():
 
 @pytest.mark.many
 @pytest.mark.parametrize("name", REPEATS)
+@pytest.mark.once
 def test_the_whole_backend_gives_eagers_gradients_under_checkpointing(name):
     def fn(q, k, v):
         return checkpoint(causal, q, k, v, REPEATS[name], use_reentrant=False)

@@ -26,6 +26,7 @@ def check(op, multiprocessors):
 @pytest.mark.many
 @EACH
 @pytest.mark.parametrize("multiprocessors", [1, 132], ids=["whole", "split"])
+@pytest.mark.once
 def test_the_kernels_match_the_reference(name, multiprocessors, kernel_device):
     check(ATTENTIONS[name](), multiprocessors)
 

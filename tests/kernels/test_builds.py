@@ -159,6 +159,7 @@ def matvec_targets(name):
     + [(other_targets, name) for name in OTHER_OPS]
     + [(matvec_targets, name) for name in ("clamped_and_packed", "experts", "fp8")],
 )
+@pytest.mark.once
 def test_it_builds_for_every_card(pretending, build, name):
     assert pretending(build, name) == [{card} for card in cards_for(name)]
 

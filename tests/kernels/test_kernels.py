@@ -61,6 +61,7 @@ def test_group_norm_split_over_programs(name, tiling, kernel_device, monkeypatch
 @pytest.mark.many
 @pytest.mark.parametrize(("channels", "groups"), [(64, 32), (320, 32), (96, 32), (60, 5), (48, 1), (24, 24)])
 @pytest.mark.parametrize("order", [None, LAST4])
+@pytest.mark.once
 def test_a_program_holds_many_groups_of_a_short_sample(channels, groups, order, kernel_device):
     check(with_neighbours(group_norm(image(6, channels, 4, 5, order=order), groups, order=order or [])), 1)
 

@@ -43,6 +43,7 @@ def block_launches(dynamic):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.once
 def test_nothing_but_our_kernels_stands_between_convolutions(pretending, dynamic):
     assert pretending(block_launches, dynamic).split() == [
         *("triton_poi", "triton_poi", "convolution"),  # the input and the weight become channels-last
@@ -62,6 +63,7 @@ def block_accesses(capability, dynamic):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("capability", "dynamic"), [(80, False), (90, True), (100, False)])
+@pytest.mark.once
 def test_kernels_build_and_move_16_bytes_at_a_time(pretending, capability, dynamic):
     accesses = pretending(block_accesses, capability, dynamic)
     assert len(accesses) >= 5
@@ -132,6 +134,7 @@ def forced_code(fn, dynamic):
     ("fn", "dynamic"),
     [(interleaved_frames, False), (computed_inputs, False), *product([streaming_block, cropped_cache], [False, True])],
 )
+@pytest.mark.once
 def test_generated_code_gives_eagers_values(pretending, kernel_device, fn, dynamic):
     if kernel_device == "cuda":
         backend = FusedBackend(force=True)

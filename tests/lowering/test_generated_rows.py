@@ -177,6 +177,7 @@ def test_reads_of_the_old_contents_stay_in_front_of_a_write(pretending):
     [(static_cache, False), (static_cache, True), (layer_of_a_pool, False), (transposed_tables, False)]
     + [(python_float, True), (block, False), (projections, False), (evicting, False)],
 )
+@pytest.mark.once
 def test_generated_code_gives_eagers_values(pretending, kernels, case, dynamic):
     fn, args = seeded(case)
     if kernels == "cuda":

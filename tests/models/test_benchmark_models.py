@@ -18,6 +18,7 @@ def launches(name, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qk_strided", "gate_strided", "flux_lora", "vae_lora", "qwen3_swapped_lora"])
+@pytest.mark.once
 def test_a_deployment_is_fused_and_has_no_more_launches_than_under_inductor(pretending, name):
     ours, stock = (pretending(launches, name, backend) for backend in ("fuse_pass", "inductor"))
     assert any(launch.startswith("fuse_pass") for launch in ours)

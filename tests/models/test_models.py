@@ -23,6 +23,7 @@ def errors(outputs, expected):
 
 @pytest.mark.many
 @pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.once
 def test_every_site_of_a_benchmark_model_is_found(name):
     work = MODELS[name](False)
     with torch.no_grad():
@@ -111,6 +112,7 @@ def hunyuan():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("build", [wan_stream, cogvideox, ltx, cosmos, scale_shift_unet, hunyuan])
+@pytest.mark.once
 def test_rewritten_models_give_eagers_values_in_fp32(build):
     fn, shape = build()
     z = torch.randn(shape)

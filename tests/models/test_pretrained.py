@@ -28,9 +28,9 @@ def test_smollm2_generates_eagers_greedy_tokens():
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_smollm2_generates_eagers_greedy_tokens_for_a_padded_batch(cache):
-    """The prompt is long enough for the decoding op to be chosen."""
+    """The prompt is long enough for the decoding op to be chosen. The other layers would only be compiled alike."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, num_hidden_layers=6)
     texts = ["Gravity is", "Tell me about the moon and the tides. " * 15 + "The moon"]
     prompts = AutoTokenizer.from_pretrained(name, padding_side="left")(texts, return_tensors="pt", padding=True)
     options = {"max_new_tokens": 8, "do_sample": False, "cache_implementation": cache, "disable_compile": True}

@@ -32,6 +32,7 @@ ROTATED = {
 
 @pytest.mark.many
 @pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.once
 def test_every_site_of_a_benchmark_model_is_found(name):
     work = MODELS[name](False)
     with inference(work, "cpu"):

@@ -96,6 +96,7 @@ OBSERVERS = {
 @pytest.mark.many
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", OBSERVERS)
+@pytest.mark.once
 def test_whatever_can_see_strides_sees_eagers(name, dynamic):
     def fn(x, w):
         return OBSERVERS[name](F.conv2d(site(F.conv2d(x, w, padding=1)), w, padding=1))

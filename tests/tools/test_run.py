@@ -311,6 +311,7 @@ for child in (1, 2) * (rank == 0):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_each_process_writes_a_json_file_of_its_own(command, tmp_path):
     (tmp_path / "main.py").write_text(RANKS)
     code, _, errors = command("--json", "out.json", "main.py", "0")

@@ -96,6 +96,7 @@ def test_a_wrong_matcher_is_caught_at_its_line(where, monkeypatch):
 
 @pytest.mark.many
 @pytest.mark.parametrize("name", [name for name in TRAPS if not needs_gpu(TRAPS[name])])
+@pytest.mark.once
 def test_no_trap_raises_a_false_alarm(name):
     trap = TRAPS[name]()
     if trap.grad:
