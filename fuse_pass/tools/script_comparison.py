@@ -37,7 +37,7 @@ class _Call:
     def __init__(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if inspect.isfunction(model) and args and isinstance(args[0], torch.nn.Module):  # Its weights are not copied.
             model, args = types.MethodType(model, args[0]), args[1:]
-        self.model, self.state = model, snapshot.of_model(model, bindings=False)  # which would defeat offloading
+        self.model, self.state = model, snapshot.of_model(model)
         (self.args, self.kwargs), _ = snapshot.copied((args, kwargs))
         self.inference, self.grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         self.casts = {

@@ -23,15 +23,8 @@ class Snapshot:
         ]
         self.contents = [(holder, holder.copy()) for holder in holders if type(holder) in (list, dict)]
         self.tensors = [pair for pair in tensors if pair[0].layout == torch.strided and not pair[0].is_meta]
-        self.bindings: list[
-            tuple[Tensor, Tensor, Tensor | None]
-        ] = []  # Each is a parameter, its data and its gradient.
 
     def restore(self) -> None:
-        for parameter, data, gradient in self.bindings:
-            if parameter.dtype != data.dtype or parameter.device != data.device or not parameter.is_set_to(data):
-                parameter.data = data
-            parameter.grad = gradient
         for holder, items in self.contents:
             if _identities(holder) == _identities(items):  # a needless write would slow Dynamo's guards down
                 continue
@@ -56,10 +49,10 @@ def _identities(holder: Any) -> list[int]:
     return list(map(id, [*holder, *holder.values()] if isinstance(holder, dict) else holder))
 
 
-def of_model(model: Any, bindings: bool = True) -> Snapshot:
+def of_model(model: Any) -> Snapshot:
     """Take a snapshot of its modules' attributes, through lists, tuples and dicts.
 
-    It copies no parameter, which would double the memory. With `bindings` it holds on to their `data` and `grad`.
+    It leaves out the parameters, of which a copy would double the memory.
     """
     modules = tensor_meta.modules_of(model)
     pending, found = [given for module in modules for given in vars(module).values()], {}
@@ -73,12 +66,7 @@ def of_model(model: Any, bindings: bool = True) -> Snapshot:
         given for given in found.values() if isinstance(given, Tensor) and not isinstance(given, torch.nn.Parameter)
     ]
     containers = [given for given in found.values() if type(given) in (list, dict)]
-    taken = Snapshot([*modules, *containers], [(tensor, tensor.detach().clone()) for tensor in state])
-    plain = (given for given in found.values() if bindings and type(given) is torch.nn.Parameter)
-    taken.bindings = [
-        (each, each.data, each.grad) for each in plain if each.layout == torch.strided and not each.is_meta
-    ]
-    return taken
+    return Snapshot([*modules, *containers], [(tensor, tensor.detach().clone()) for tensor in state])
 
 
 def same_random_numbers() -> contextlib.AbstractContextManager[None]:

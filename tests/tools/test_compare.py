@@ -275,13 +275,3 @@ def test_distance_takes_the_worst_output_and_equal_infinities_as_equal():
     assert distance(got, want) == {"error": pytest.approx(0.1), "identical": 0.75, "same_bits": False}
     assert not distance([torch.tensor([0.0])], [torch.tensor([-0.0])])["same_bits"]
     assert distance([torch.tensor([torch.nan])], [torch.ones(1)])["error"] != 0
-
-
-def test_a_parameters_new_data_and_gradient_are_undone():
-    layer = torch.nn.Linear(4, 4)
-    weight, taken = layer.weight.detach().clone(), snapshot.of_model(layer)
-    layer(torch.ones(4)).sum().backward()
-    layer.weight.data = layer.weight.data - layer.weight.grad
-    layer.bias.data = layer.bias.data.half()
-    taken.restore()
-    assert torch.equal(layer.weight, weight) and (layer.weight.grad, layer.bias.dtype) == (None, torch.float32)
