@@ -21,8 +21,7 @@ def match(node: Node, context: Context) -> Site | None:
     ends = extended(Chain(node, (), (), frozenset({node})), affine=False)
     neighbours = with_neighbours(source(node), (), *ends, tails=False)
     site = ImageSite((node,), *neighbours, repeats=repeats)
-    is_cached = site.placement and context.layout.follows_convolution(source(node))  # Its last frames may be kept.
-    return ImageOpSite(site, context.layout) if is_cached or context.layout.feeds_convolution(site.end) else None
+    return ImageOpSite(site, context.layout) if context.layout.feeds_convolution(site.end) else None
 
 
 UPSAMPLE = Fusion(LAYOUT, match, [aten._unsafe_index.Tensor], note="layout: upsamplings made channels-last: {}")

@@ -30,7 +30,7 @@ from fuse_patterns.fx.views import axis_before, view_of
 
 LAYOUT = "layout"  # its name in `disable`
 REACH = 10  # nodes between a site and a convolution whose layout it takes
-LONG = 32  # positions of a 1-D convolution, from which cuDNN transposes a filter of several taps, and slowly
+LONG = 32  # From this many positions in all, cuDNN transposes a 1-D filter of several taps, and slowly.
 
 
 def convolutions(graph: Graph) -> list[Node]:

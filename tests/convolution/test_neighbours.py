@@ -312,12 +312,3 @@ def test_the_copy_that_transposes_a_result_of_ours_is_tiled(pretending):
 def test_1d_convolutions_with_large_filters_are_converted_if_cudnn_would_transpose_them(length, taps, converted):
     result = rewritten(twice, randn(1, 512, length), filters(512, 512, taps), fake_gpu=True)
     assert ("made channels-last" in str(result.report)) == converted
-
-
-def test_an_upsampling_whose_last_frames_are_kept_is_ours():
-    def fn(x, w):
-        padded = F.pad(doubled(F.conv3d(x, w), (1.0, 2.0, 2.0)), (0, 0, 0, 0, 2, 0), "replicate")
-        return F.conv3d(padded, w, padding=(0, 1, 1)), padded[:, :, -2:].clone()
-
-    calls = rewritten(fn, randn(1, 8, 5, 5, 6), filters(8, 8, 3, 3, 3)).calls
-    assert "upsample" in calls and "_unsafe_index" not in calls
