@@ -390,13 +390,24 @@ def test_only_the_third_of_the_layers_that_gain_most_get_a_summed_filter(card_of
         assert ["rounded again" not in entry for entry in found] == summed
 
 
-@pytest.mark.many
-@pytest.mark.parametrize("name", [name for name in CONVOLUTIONS if not name.startswith("width")])
-def test_a_workload_of_the_benchmark_is_rewritten_by_default(name, card_of):
-    card_of((9, 0))
+def report_by_default(name):
     with torch.device("meta"):
         work = CONVOLUTIONS[name](True)
-    assert rewritten(work.fn, *work.args, options=Options(), fake_gpu=True).report.fused["convolution"] == 1
+    return rewritten(work.fn, *work.args, options=Options(), fake_gpu=True).report
+
+
+@pytest.mark.many
+@pytest.mark.parametrize("name", [name for name in CONVOLUTIONS if not name.startswith(("width", "lines"))])
+def test_a_workload_of_the_benchmark_is_rewritten_by_default(name, card_of):
+    card_of((9, 0))
+    assert report_by_default(name).fused["convolution"] == (2 if name.startswith(("alias_free", "haar")) else 1)
+
+
+@pytest.mark.many
+@pytest.mark.parametrize("name", [name for name in CONVOLUTIONS if name.startswith("lines")])
+def test_a_1d_workload_of_the_benchmark_is_made_channels_last(name, card_of):
+    card_of((9, 0))
+    assert "made channels-last" in str(report_by_default(name))
 
 
 def test_verify_allows_for_a_summed_filter_whose_terms_cancel():
