@@ -18,6 +18,7 @@ from fuse_pass.cost.model import Cost, Estimate
 from fuse_pass.fusion import Context, Fusion, Site
 from fuse_pass.passes.channels_last import Layout
 from fuse_pass.rewrite.builder import GraphBuilder
+from fuse_pass.rewrite.convolution.layouts import stored_for_slices
 from fuse_pass.rewrite.images import memory_order
 from fuse_patterns.convolution.depthwise import Depthwise, depthwise
 from fuse_patterns.fx.nodes import PAD_MODES, aten, fake, numel
@@ -74,8 +75,10 @@ class _Filtered(Site):
 
     def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
         op, end = self._op(), self.found.end
-        x, weight, *bias = self.inputs
-        is_last = list(op.preferred_order()) == channels_last(fake(end).ndim)
+        order = list(op.preferred_order())
+        inputs: list[Any] = [stored_for_slices(builder, self.inputs[0], end, order), *self.inputs[1:]]
+        x, weight, *bias = inputs
+        is_last = order == channels_last(fake(end).ndim)
         if is_last and not same(fake(weight).stride(0), 0):  # A thread then loads a tap of its channels at once.
             weight = builder.restride(end, weight, [*range(1, fake(end).ndim), 0])
         sizes = [builder.size(end, size) for size in op.sizes]

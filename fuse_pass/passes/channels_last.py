@@ -92,6 +92,11 @@ def _channel_axes(convolutions: Iterable[Node]) -> dict[Node, int]:
     return axes
 
 
+def _has_returned_view(node: Node) -> bool:
+    views = filter(is_view, node.users)
+    return any(node.graph.output_node() in view.users or _has_returned_view(view) for view in views)
+
+
 class Layout:
     """Which convolutions are channels-last: `ours` by our choice, `all` with those by Inductor's."""
 
@@ -168,10 +173,14 @@ class Layout:
 
     def propagate(self, builder: GraphBuilder) -> None:
         """Bring the strides of fake values up to date, and restore eager's where they must not change."""
+        has_acted = self.has_site or self.is_worth_applying()
         for node in list(builder.graph.nodes):
             if node in builder.stale and node.op == "call_function":
                 self._refresh(builder, node)
-            if (order := builder.visible.get(node)) is not None and not is_dense(fake(node), order):
+            if (order := builder.visible.get(node)) is None:
+                continue
+            # Inductor may store what it computes as its neighbours are stored, and then copy each returned view apart.
+            if not is_dense(fake(node), order) or (has_acted and is_generated(node) and _has_returned_view(node)):
                 self._pin(builder, node, order)
 
     def _refresh(self, builder: GraphBuilder, node: Node) -> None:

@@ -31,8 +31,9 @@ class Operands:
         builder, given = self.builder, without_noops(convolution.args[index])  # type: ignore[arg-type]
         if given not in self.stored:
             is_line = fake(given).ndim == 3
-            wide = builder.call(convolution, aten.unsqueeze.default, given, 2) if is_line else given
-            stored = self.stored[given] = builder.restride(convolution, wide, channels_last(fake(wide).ndim))
+            first = min([convolution, *_slices(given)])
+            wide = builder.call(first, aten.unsqueeze.default, given, 2) if is_line else given
+            stored = self.stored[given] = builder.restride(first, wide, channels_last(fake(wide).ndim))
             if readers := _computing_again(given, stored):
                 alike = builder.call(stored.next, aten.squeeze.dim, stored, 2) if is_line else stored
                 self.stored[alike] = stored
@@ -42,11 +43,30 @@ class Operands:
         return self.stored[given]
 
 
+def stored_for_slices(builder: GraphBuilder, given: Node, before: Node, order: list[int]) -> Node:
+    """If a kernel's input is also sliced, as for a cache, store it in that order and slice what is stored."""
+    if not (slices := _slices(given)):
+        return given
+    stored = builder.restride(min(before, *slices), given, order)
+    for reader in _computing_again(given, stored):
+        reader.replace_input_with(given, stored)
+        builder.stale.add(reader)
+    return stored
+
+
+def _slices(given: Node) -> list[Node]:
+    """Computed afresh, a cached slice would cost a launch, or keep what it is computed from alive."""
+    return [reader for reader in users(given) if reader.target is aten.slice.Tensor] if _may_be_inlined(given) else []
+
+
 def _computing_again(given: Node, stored: Node) -> list[Node]:
     """Return the later readers, into whose kernels Inductor would put the work of `given` once more."""
-    if not is_generated(memory_of(given)) or escapes(memory_of(given)):
-        return []
-    return [reader for reader in users(given) if reader > stored and (is_generated(reader) or is_view(reader))]
+    later = (reader for reader in users(given) if reader > stored) if _may_be_inlined(given) else ()
+    return [reader for reader in later if is_generated(reader) or is_view(reader)]
+
+
+def _may_be_inlined(given: Node) -> bool:
+    return is_generated(memory_of(given)) and not escapes(memory_of(given))
 
 
 def in_two_dimensions(builder: GraphBuilder, line: Node, x: Node, weight: Node) -> Node:
