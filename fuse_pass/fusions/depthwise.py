@@ -18,7 +18,7 @@ from fuse_pass.cost.model import Cost, Estimate
 from fuse_pass.fusion import Context, Fusion, Site
 from fuse_pass.passes.channels_last import Layout
 from fuse_pass.rewrite.builder import GraphBuilder
-from fuse_pass.rewrite.convolution.layouts import stored_for_slices
+from fuse_pass.rewrite.convolution.layouts import recomputed_slices
 from fuse_pass.rewrite.images import memory_order
 from fuse_patterns.convolution.depthwise import Depthwise, depthwise
 from fuse_patterns.fx.nodes import PAD_MODES, aten, fake, numel
@@ -66,19 +66,19 @@ class _Filtered(Site):
     def estimate(self) -> Estimate | str:
         op, result = self._op(), fake(self.found.end)
         floor = result.itemsize * (numel(self.found.input.node) + numel(self.found.end))
+        has_state = any(part not in self.nodes for part in recomputed_slices(self.found.input.node))
         return op.unsupported() or Estimate(
             floor,
             Cost((LIBRARY_FLOORS - 1) * floor),
+            before=Cost(launches=int(has_state)),
             drawback=SHORT if hint(math.prod(result.shape[2:])) < FEW_POSITIONS else None,
             no_kernel=op.no_kernel(result.device),
         )
 
     def emit(self, builder: GraphBuilder) -> Sequence[tuple[Node, Node]]:
         op, end = self._op(), self.found.end
-        order = list(op.preferred_order())
-        inputs: list[Any] = [stored_for_slices(builder, self.inputs[0], end, order), *self.inputs[1:]]
-        x, weight, *bias = inputs
-        is_last = order == channels_last(fake(end).ndim)
+        x, weight, *bias = self.inputs
+        is_last = list(op.preferred_order()) == channels_last(fake(end).ndim)
         if is_last and not same(fake(weight).stride(0), 0):  # A thread then loads a tap of its channels at once.
             weight = builder.restride(end, weight, [*range(1, fake(end).ndim), 0])
         sizes = [builder.size(end, size) for size in op.sizes]

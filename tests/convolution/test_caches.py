@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from benchmarks.models import randn
 from fuse_pass import FusedBackend
+from fuse_pass.options import Options
 from tests.support import memory, offline
 from tests.support.checking import Trap, check
 from tests.support.convolving import filters
@@ -64,21 +65,22 @@ def test_layers_that_share_a_bias_peak_no_higher_than_under_inductor(pretending)
     assert pretending(peak_of_caching_layers, "fuse_pass") <= 1.05 * pretending(peak_of_caching_layers, "inductor")
 
 
-def filter_with_a_state():
+def filter_with_a_state(width=16, length=256):
     def fn(x, state, weight, bias):
         padded = torch.cat([state, x.transpose(1, 2)], 2)
         state.copy_(padded[..., -3:])
-        return F.silu(F.conv1d(padded, weight, bias, groups=16)).transpose(1, 2)
+        return F.silu(F.conv1d(padded, weight, bias, groups=width)).transpose(1, 2)
 
-    return fn, (randn(2, 256, 16), randn(2, 16, 3), filters(16, 1, 4), randn(16))
-
-
-def launches_with_a_state(backend):
-    return len(offline.launches(offline.generated_code(*filter_with_a_state(), backend=backend)))
+    return fn, (randn(2, length, width), randn(2, width, 3), filters(width, 1, 4), randn(width))
 
 
-@pytest.mark.slow
-def test_a_filters_state_is_renewed_in_as_few_launches_as_under_inductor(kernels, pretending):
-    check_generated(kernels, pretending, filter_with_a_state)
-    if kernels == "cpu":
-        assert pretending(launches_with_a_state, "fuse_pass") <= pretending(launches_with_a_state, "inductor")
+def test_a_filter_renews_its_state(kernels, pretending):
+    check_generated(kernels, pretending, filter_with_a_state, force=True)
+
+
+@pytest.mark.parametrize(("length", "fused"), [(256, 0), (4096, 1)])
+def test_a_filter_with_a_state_must_pay_for_one_more_launch(length, fused, card_of):
+    card_of((9, 0))
+    with torch.device("meta"):
+        fn, args = filter_with_a_state(1024, length)
+    assert rewritten(fn, *args, options=Options(), fake_gpu=True).report.fused["convolution"] == fused

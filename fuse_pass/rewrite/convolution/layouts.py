@@ -31,7 +31,7 @@ class Operands:
         builder, given = self.builder, without_noops(convolution.args[index])  # type: ignore[arg-type]
         if given not in self.stored:
             is_line = fake(given).ndim == 3
-            first = min([convolution, *_slices(given)])
+            first = min([convolution, *recomputed_slices(given)])
             wide = builder.call(first, aten.unsqueeze.default, given, 2) if is_line else given
             stored = self.stored[given] = builder.restride(first, wide, channels_last(fake(wide).ndim))
             if readers := _computing_again(given, stored):
@@ -43,19 +43,8 @@ class Operands:
         return self.stored[given]
 
 
-def stored_for_slices(builder: GraphBuilder, given: Node, before: Node, order: list[int]) -> Node:
-    """If a kernel's input is also sliced, as for a cache, store it in that order and slice what is stored."""
-    if not (slices := _slices(given)):
-        return given
-    stored = builder.restride(min(before, *slices), given, order)
-    for reader in _computing_again(given, stored):
-        reader.replace_input_with(given, stored)
-        builder.stale.add(reader)
-    return stored
-
-
-def _slices(given: Node) -> list[Node]:
-    """Computed afresh, a cached slice would cost a launch, or keep what it is computed from alive."""
+def recomputed_slices(given: Node) -> list[Node]:
+    """Return the slices that Inductor may compute afresh. For a cache, that costs a launch or keeps sources alive."""
     return [reader for reader in users(given) if reader.target is aten.slice.Tensor] if _may_be_inlined(given) else []
 
 
