@@ -45,6 +45,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.many
 @pytest.mark.parametrize(("name", "dynamic"), [*((name, False) for name in SPELLINGS), ("frames", True)])
 def test_it_keeps_the_values_and_the_strides(name, dynamic):
     fn, args = blended(SPELLINGS[name])

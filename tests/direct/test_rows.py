@@ -61,6 +61,7 @@ def test_no_tokens(calls):
     assert not calls[0].plan(132).launches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["inductor", "fuse_pass"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_norm_rope_under_compile(backend, device):

@@ -47,6 +47,7 @@ def peaks(build):
     return list(map(memory.peak_bytes, codes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [gated_blocks, mlps])
 def test_the_peak_memory_does_not_grow(build, pretending):
     ours, without = pretending(peaks, build)

@@ -40,7 +40,7 @@ def test_a_sum_keeps_its_order(kernel_device, rows, width, itemsize):
     assert_same_bits(reduced(name, x).cpu(), torch.from_numpy(want))
 
 
-@pytest.mark.many
+@pytest.mark.slow
 @pytest.mark.parametrize("width", NORM_WIDTHS[:7])
 @pytest.mark.once
 def test_the_statistics_of_a_norm_keep_their_order(kernel_device, width):

@@ -87,6 +87,7 @@ def test_k_and_v_that_are_repeated_differently_stay():
     assert not result.report.fused
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("name", CAUSAL | EMPTY | UNPROVEN)
 def test_a_mask_goes_only_if_the_graph_proves_its_meaning(name):
     rule = (CAUSAL | EMPTY | UNPROVEN)[name]
@@ -181,6 +182,7 @@ WRITTEN_OUT = {
 }
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("queries", [1, 40])
 @pytest.mark.parametrize("name", WRITTEN_OUT)
 def test_written_out_attention_keeps_its_rows_that_see_nothing(name, queries):

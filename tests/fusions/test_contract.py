@@ -151,6 +151,7 @@ def built(name):
     return [len(kernel.asm["cubin"]) for kernel in offline.build(code).values()]
 
 
+@pytest.mark.many
 @EACH
 def test_its_kernels_build(name, pretending):
     sizes = pretending(built, name)

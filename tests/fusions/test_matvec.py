@@ -247,6 +247,7 @@ POLICY = {
 }
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("name", POLICY)
 def test_the_default_policy(name, card_of):
     build, reason, saves_bytes = POLICY[name]

@@ -279,6 +279,7 @@ return t1""",
     )
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("fake_gpu", [False, True])
 @pytest.mark.parametrize(
     ("fn", "joined"),
@@ -352,6 +353,7 @@ def test_other_dtypes_are_left_with_a_reason(fn, reason):
     assert (site.outcome, reason in site.reason) == ("left", True)
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("seed", range(25))
 def test_random_compositions(seed):
     draw = random.Random(seed)

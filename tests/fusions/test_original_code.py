@@ -106,6 +106,7 @@ STREAMS = {
 }
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("fn", STREAMS)
 @pytest.mark.once
 def test_a_stream_is_one_site_that_pays(fn):
@@ -288,7 +289,7 @@ def case_of(name):
     return globals()[name], stream(torch.float16)
 
 
-@pytest.mark.many
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gated_in_place", "step_by_step"])
 @pytest.mark.once
 def test_generated_code_gives_eagers_values(kernels, pretending, name):

@@ -87,6 +87,7 @@ def test_a_rewrite_from_aten_to_aten_with_constants_and_two_results():
     assert result.calls == ["sub", "cos", "mul", "add", "sin", "add"]
 
 
+@pytest.mark.slow
 def test_an_op_that_it_keeps_whole_is_matched_whole_and_otherwise_decomposed():
     def match(node, context):
         return Declined("it is only counted")

@@ -16,7 +16,7 @@ from tests.support.generated import check_generated
 from tests.support.products import feed_forward, fetch, matrix, named
 
 
-@pytest.mark.many
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ragged", "projections", "experts", "int8", "weight_is_a_view", "residual_in_place"])
 @pytest.mark.once
 def test_it_gives_eagers_results(name, kernels, pretending):

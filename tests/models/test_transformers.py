@@ -30,7 +30,7 @@ ROTATED = {
 }
 
 
-@pytest.mark.many
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED)
 @pytest.mark.once
 def test_every_site_of_a_benchmark_model_is_found(name):

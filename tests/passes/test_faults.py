@@ -54,6 +54,7 @@ def stage(request, monkeypatch):
         yield request.param
 
 
+@pytest.mark.many
 def test_a_fault_gives_eagers_values_one_warning_and_a_line_in_the_report(stage):
     args = arguments()
     with pytest.warns(FusePassWarning, match="KeyError: 'planted'") as caught, fuse_pass.record() as report:

@@ -15,6 +15,7 @@ from tests.support.graphs import rewritten
 PAGES = [page for page in snippets.PAGES if "```python" in page.read_text()]
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_snippets_of_a_page_run(page, device, monkeypatch, tmp_path):

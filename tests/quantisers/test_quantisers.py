@@ -112,6 +112,7 @@ def assert_taken_in(site, quantiser, kernels):
     assert "abs" not in work if QUANTISERS[quantiser][1] == "maximum" else work == [family]
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("quantiser", QUANTISERS)
 @pytest.mark.once
 def test_each_quantiser_behind_a_modulation(quantiser, kernels):

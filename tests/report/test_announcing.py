@@ -119,6 +119,7 @@ QUIET = {
 }
 
 
+@pytest.mark.many
 @pytest.mark.usefixtures("cpu_as_a_card", "cache_hits")
 @pytest.mark.filterwarnings("ignore:The .grad attribute")
 @pytest.mark.parametrize("case", QUIET)

@@ -199,6 +199,7 @@ def printing(x):
     return rms(x)
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("before", [lambda x: x, torch.sin], ids=["ends no graph", "ends a graph"])
 @pytest.mark.parametrize("compiled_earlier", [False, True])
 def test_a_break_that_two_functions_meet_is_named_once(before, compiled_earlier):

@@ -70,6 +70,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("start", [["tool/main.py"], ["-m", "tool.main"]], ids=["script", "module"])
 def test_a_script_runs_and_ends_as_under_python(start, ending, command, tmp_path):

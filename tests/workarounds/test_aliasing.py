@@ -93,11 +93,13 @@ def test_a_site_that_reads_the_cache_leaves_the_store_to_inductor():
     )
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("read", READS)
 def test_a_cache_that_is_read_through_a_view(read, kernels, pretending):
     check_generated(kernels, pretending, context_shift, read, force=True)
 
 
+@pytest.mark.many
 @pytest.mark.parametrize("step", AFTERWARDS)
 def test_a_cache_that_is_moved_behind_the_store(step, kernels, pretending):
     check_generated(kernels, pretending, store_then, step)

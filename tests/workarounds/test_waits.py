@@ -32,6 +32,7 @@ def watched(act):
     return stream
 
 
+@pytest.mark.many
 @BACKENDS
 @pytest.mark.parametrize("wait", [lambda s: s.synchronize(), lambda s: s.wait_stream(s)], ids=["host", "stream"])
 def test_what_arrives_during_a_wait_is_read(wait, how):
