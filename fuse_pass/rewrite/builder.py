@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from fuse_kernels.op import Op
 from fuse_kernels.ops.restride import restride
-from fuse_kernels.sizes import dimension_order, is_dense, spans
+from fuse_kernels.sizes import dimension_order, is_dense_in_any_order, spans
 from fuse_pass._torch import fx_graph, settings
 from fuse_patterns.attention.found import MASK_NAMES
 from fuse_patterns.fx.nodes import arguments, aten, dependents, escapes, fake, is_tensor, is_view, prims
@@ -44,7 +44,7 @@ class GraphBuilder:
             node: dimension_order(fake(node))
             for node in graph.nodes
             if node.op == "call_function" and is_tensor(node) and not is_view(node) and escapes(node)
-            if is_dense(fake(node), dimension_order(fake(node)))
+            if is_dense_in_any_order(fake(node))
         }
 
     def shared(self, kind: Callable[..., Helper], *args: Any) -> Helper:

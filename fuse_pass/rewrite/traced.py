@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from fuse_kernels import hardware
-from fuse_kernels.sizes import dimension_order, is_dense, same, same_shape
+from fuse_kernels.sizes import is_dense_in_any_order, same, same_shape
 from fuse_pass._torch import fx_graph, tensor_meta
 from fuse_pass.cost.barriers import Kernel
 from fuse_pass.cost.model import Cost, Estimate, element_bytes
@@ -106,11 +106,7 @@ def _is_pure_call(node: Node) -> bool:
 
 def _fills_memory(node: Node) -> bool:
     tensor, whole = fake(node), fake(memory_of(node))
-    return (
-        is_dense(tensor, dimension_order(tensor))
-        and same(tensor.storage_offset(), 0)
-        and same(tensor.numel(), whole.numel())
-    )
+    return is_dense_in_any_order(tensor) and same(tensor.storage_offset(), 0) and same(tensor.numel(), whole.numel())
 
 
 def _listed(results: Any) -> list[Any]:

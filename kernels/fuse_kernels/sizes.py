@@ -81,6 +81,10 @@ def is_dense(tensor: torch.Tensor, order: Sequence[int]) -> bool:
     return has_strides(tensor, dense_strides(tensor.shape, order))
 
 
+def is_dense_in_any_order(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor, dimension_order(tensor))
+
+
 def starts_at_a_vector(tensor: torch.Tensor) -> bool:
     """Return whether it starts at a multiple of 16 bytes within its storage."""
     return same(tensor.storage_offset() % (16 // tensor.itemsize), 0)

@@ -8,7 +8,7 @@ import operator
 
 from torch.fx import Graph, Node
 
-from fuse_kernels.sizes import dimension_order, is_dense, same
+from fuse_kernels.sizes import is_dense_in_any_order, same
 from fuse_pass._torch import fx_graph, tensor_meta
 from fuse_patterns.fx.nodes import aten, fake, is_tensor, is_view, memory_of, source
 
@@ -80,7 +80,7 @@ def _way_to_memory(node: Node) -> set[Node]:
 
 
 def _fills_its_start(node: Node) -> bool:
-    return is_dense(fake(node), dimension_order(fake(node))) and same(fake(node).storage_offset(), 0)
+    return is_dense_in_any_order(fake(node)) and same(fake(node).storage_offset(), 0)
 
 
 def _oldest_state(node: Node) -> Node:

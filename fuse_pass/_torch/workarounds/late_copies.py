@@ -19,8 +19,9 @@ def make_early(graph: Graph) -> None:
         if whole.op == "call_function" and numel(copy) < numel(whole) and users(copy) == [graph.output_node()]:
             needed = {given for node in way for given in node.all_input_nodes}
             last = max({*needed, *readers(whole)} - {*way})
-            for node in reversed(way) if last < way[0] else ():
-                last.append(node)
+            if last < way[0]:
+                for node in reversed(way):
+                    last.append(node)
 
 
 def _only_selects(node: Node) -> bool:

@@ -50,8 +50,9 @@ def recomputed_slices(given: Node) -> list[Node]:
 
 def _computing_again(given: Node, stored: Node) -> list[Node]:
     """Return the later readers, into whose kernels Inductor would put the work of `given` once more."""
-    later = (reader for reader in users(given) if reader > stored) if _may_be_inlined(given) else ()
-    return [reader for reader in later if is_generated(reader) or is_view(reader)]
+    if not _may_be_inlined(given):
+        return []
+    return [reader for reader in users(given) if reader > stored and (is_generated(reader) or is_view(reader))]
 
 
 def _may_be_inlined(given: Node) -> bool:

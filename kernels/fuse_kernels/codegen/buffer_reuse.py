@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from torch import Tensor
 
 from fuse_kernels.ir.nodes import LoopNest
-from fuse_kernels.sizes import dimension_order, is_dense, same
+from fuse_kernels.sizes import is_dense_in_any_order, same
 
 from .memory import address
 from .tiling import Tiling
@@ -20,7 +20,7 @@ def overwritten(
 
     def fits(result: str, given: str) -> bool:
         new, old = tensors[result], tensors[given]
-        if new.dtype != old.dtype or not same(new.numel(), old.numel()) or not is_dense(old, dimension_order(old)):
+        if new.dtype != old.dtype or not same(new.numel(), old.numel()) or not is_dense_in_any_order(old):
             return False
         for nest, tiling in zip(nests, tilings, strict=True):
             read = {address(old, load.args[1:]) for load in nest.loads if load.args[0] == given}

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from torch.fx import Node
 
 from fuse_kernels.ir.images import FRAMES
-from fuse_kernels.sizes import dimension_order, is_dense, same_shape
+from fuse_kernels.sizes import is_dense_in_any_order, same_shape
 from fuse_patterns.fx.nodes import (
     arguments,
     aten,
@@ -34,7 +34,7 @@ def pieces_joined_by(join: Node) -> Pieces | None:
     """Return the pieces of a `cat` or of stores into slices, if they are one filter's results on adjacent windows."""
     if fake(join).ndim != 5 or not isinstance(fake(join).shape[FRAMES], int) or depends_on_data(join):
         return None
-    if escapes(join) and not is_dense(fake(join), dimension_order(fake(join))):
+    if escapes(join) and not is_dense_in_any_order(fake(join)):
         return None
     nodes = {join}
     parts = _concatenated(join) if join.target is aten.cat.default else _stored(join, nodes)

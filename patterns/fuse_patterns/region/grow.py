@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from torch.fx import Node
 
-from fuse_kernels.sizes import dimension_order, is_dense
+from fuse_kernels.sizes import is_dense_in_any_order
 from fuse_patterns.fx.nodes import (
     aten,
     escapes,
@@ -139,7 +139,7 @@ def _continues(node: Node, reached: Collection[Node], assignable: Collection[Nod
 
 
 def _fills_its_memory(node: Node) -> bool:
-    return is_dense(fake(node), dimension_order(fake(node)))
+    return is_dense_in_any_order(fake(node))
 
 
 def _passes_on(node: Node) -> bool:

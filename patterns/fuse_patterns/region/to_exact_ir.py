@@ -10,7 +10,15 @@ from fuse_kernels import hardware
 from fuse_kernels.codegen.aten_exact import orders
 from fuse_kernels.ir.nodes import Index, Value, number
 from fuse_kernels.ir.primitives import EXACT_FUNCTIONS
-from fuse_kernels.sizes import Size, dimension_order, is_dense, plain, same, starts_at_a_vector, surely
+from fuse_kernels.sizes import (
+    Size,
+    is_dense,
+    is_dense_in_any_order,
+    plain,
+    same,
+    starts_at_a_vector,
+    surely,
+)
 from fuse_patterns.fx.nodes import arguments, aten, fake, is_noop, is_number, is_tensor, source
 from fuse_patterns.fx.plain_arithmetic import MOVING, is_plain, is_power_of_two, single
 
@@ -117,7 +125,7 @@ def _moves(node: Node) -> bool:
 
 
 def _order_of_sum(x: torch.Tensor, axis: int, width: Size, rows: Size) -> str:
-    aligned = starts_at_a_vector(x) and is_dense(x, dimension_order(x))
+    aligned = starts_at_a_vector(x) and is_dense_in_any_order(x)
     if not (isinstance(width, int) and width > 1 and aligned and same(x.stride(axis), 1)):
         raise _unknown("a sum of a symbolic width, or one that does not lie along memory")
     counts = [2**power for power in range(orders.ENOUGH_ROWS.bit_length()) if not surely(rows >= 2 ** (power + 1))]
