@@ -10,11 +10,13 @@ from typing import Any, TypeAlias
 
 from torch.fx import Node
 
+from ._torch import op_names
 from .cost.model import Estimate
 from .passes.channels_last import Layout
 from .rewrite.builder import GraphBuilder
 
 Anchors: TypeAlias = tuple[tuple[str, Node], ...]  # A site's entries in the report are each a family and a node.
+_SETS_OF_OPS = ("roots", "keep_whole")
 
 
 @dataclass
@@ -116,7 +118,7 @@ class Fusion:
             raise ValueError(f"the name of a fusion must be one word, such as 'bias_gelu', not {self.name!r}")
         if not callable(self.match):
             raise TypeError(f"the match of the fusion {self.name} must be a function, not {self.match!r}")
-        for name in ("roots", "keep_whole"):
+        for name in _SETS_OF_OPS:
             ops = getattr(self, name)
             if not isinstance(ops, Collection) or any(not callable(op) or hasattr(op, "overloads") for op in ops):
                 raise TypeError(f"{name} of the fusion {self.name} must list overloads, as [aten.add.Tensor] does")
@@ -125,3 +127,10 @@ class Fusion:
     @property
     def names(self) -> tuple[str, ...]:
         return self.name, *self.other_names
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A serving engine pickles its settings. An overload cannot be pickled, so its name stands in for it."""
+        return vars(self) | {name: [*map(op_names.name_or_op, getattr(self, name))] for name in _SETS_OF_OPS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, **{name: frozenset(map(op_names.op, state[name])) for name in _SETS_OF_OPS})

@@ -1,6 +1,8 @@
 """A user's fusion is decided, verified, reported and keyed like ours."""
 
+import operator
 import os
+import pickle
 
 import pytest
 import torch
@@ -243,3 +245,20 @@ def test_the_code_is_cached_by_what_the_fusion_made_of_the_graph(standalone, mon
 
     with fresh_cache():
         assert [hits("1"), hits("1"), hits("2")] == [0, 1, 0]
+
+
+def square_of_relu(node, context):
+    return Match(node.args[0].args, [node], relu2) if node.target is aten.pow.Tensor_Scalar else None
+
+
+@pytest.mark.parametrize("standalone", [False, True])
+def test_it_reaches_an_engines_workers_through_a_pickle(standalone):
+    roots = [aten.pow.Tensor_Scalar, torch.ops.own_fusions.relu2.default, operator.getitem]
+    own = Fusion("relu2", square_of_relu, roots, keep_whole=[aten.mish.default])
+    options = {"force": True, "fusions": [own]}
+    how = {"options": inductor_config(**options)} if standalone else {"backend": FusedBackend(**options)}
+    own_again, how = pickle.loads(pickle.dumps((own, how)))
+    x, w = arguments()
+    with fuse_pass.record() as report:
+        torch.testing.assert_close(torch.compile(mlp, **how)(x, w), mlp(x, w))
+    assert own_again == own and report.fused == {"relu2": 1}

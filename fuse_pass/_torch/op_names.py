@@ -1,0 +1,15 @@
+"""Overloads by their names, such as `aten.add.Tensor`."""
+
+import operator
+from typing import Any
+
+import torch
+
+
+def name_or_op(target: Any) -> Any:
+    """Return an overload's name, and any other target of a call as it is."""
+    return str(target) if isinstance(target, torch._ops.OpOverload) else target
+
+
+def op(named: Any) -> Any:
+    return operator.attrgetter(named)(torch.ops) if isinstance(named, str) else named
