@@ -13,6 +13,7 @@ from fuse_patterns.fx.nodes import aten, fake
 
 from . import imports
 from .tensor_meta import tree_leaves
+from .writes import written_arguments
 
 with imports.optional():
     from torch._dispatch.python import enable_python_dispatcher
@@ -85,6 +86,13 @@ def mutated(name: str, targets: Sequence[Node]) -> dict[str, Any]:
 def mutated_by(node: Node) -> list[Node]:
     """Return the tensors that a call of `functionalised` writes to."""
     return list(node.kwargs["_all_bases"])  # type: ignore[arg-type]
+
+
+def written_in_place(node: Node) -> list[Any]:
+    """Return the arguments that a call may write to. A subgraph or a user's Triton kernel may write to any."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return node.all_input_nodes
+    return written_arguments(node.target, node.args, node.kwargs)
 
 
 def written_base(part: Node) -> Node | None:

@@ -47,6 +47,10 @@ def with_order(buffer: Any, order: Sequence[int]) -> Any:
     return _boxed(ir.ExternKernel.require_exact_strides(buffer, strides))
 
 
+def copied(buffer: Any) -> Any:
+    return lowering.clone(buffer)
+
+
 def _boxed(node: Any) -> Any:
     return node if isinstance(node, ir.TensorBox) else ir.TensorBox(node)
 
@@ -143,6 +147,10 @@ def is_steady(buffer: Any) -> bool:
 def is_from_a_kernel(buffer: Any) -> bool:
     """Return whether a kernel of this graph makes it. Other operators may only pass on what they are given."""
     return isinstance(V.graph.name_to_buffer.get(buffer.get_name()), ir.ComputedBuffer | ir.ExternKernelOut)
+
+
+def current_node() -> Node:
+    return V.graph.current_node
 
 
 def current_graph() -> torch.fx.Graph:

@@ -1,4 +1,4 @@
-"""Which memory a call in eager changes in place."""
+"""Which memory a call changes in place."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,9 +7,18 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .tensor_meta import tensors_in
+from fuse_kernels._torch.write_order import by_name, written_names
+
+from .tensor_meta import tensors_in, tree_leaves
 
 UNDECLARED = ("running_mean", "running_var")  # The schemas of batch norms do not say that they write these.
+
+
+def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    if not isinstance(op, torch._ops.OpOverload):
+        return []
+    given = by_name(op, args, kwargs)
+    return tree_leaves([given[name] for name in (*written_names(op), *UNDECLARED) if name in given])
 
 
 class Writes(TorchDispatchMode):
@@ -23,10 +32,8 @@ class Writes(TorchDispatchMode):
         self.kept, self.settled = kept, set(_memories(whole))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, parameters = kwargs or {}, func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
-        given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
-        written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
-        for memory, tensor in _memories([*written, *map(given.get, UNDECLARED)]).items():
+        kwargs = kwargs or {}
+        for memory, tensor in _memories(written_arguments(func, args, kwargs)).items():
             if memory not in self.settled:
                 self.settled.add(memory)
                 self.kept.append((whole := _whole(tensor), whole.clone()))

@@ -16,7 +16,7 @@ from fuse_kernels.ops.accumulate import accumulate
 from fuse_kernels.ops.restride import restride
 from fuse_pass._torch import inductor_ir, tensor_meta
 
-from . import early_launch
+from . import early_launch, shared_memory
 from .entry_kernel import entry_for
 
 
@@ -69,9 +69,14 @@ def _lower(kind: type[Op], *args: Any, **kwargs: Any) -> list[Any] | None:
     return [] if kind.mutates else list(map(resolve, plan.outputs))
 
 
+def _restrided(buffer: Any, order: list[int]) -> Any:
+    must_copy = shared_memory.would_show(inductor_ir.current_node())
+    return inductor_ir.with_order(inductor_ir.copied(buffer) if must_copy else buffer, order)
+
+
 @functools.cache
 def register() -> None:
-    inductor_ir.register_lowering(restride, inductor_ir.with_order)
+    inductor_ir.register_lowering(restride, _restrided)
     inductor_ir.register_lowering(accumulate, inductor_ir.accumulated)
     for kind in OPS.values():
         inductor_ir.register_lowering(kind.overload, functools.partial(_lower, kind))

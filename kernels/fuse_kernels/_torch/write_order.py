@@ -72,6 +72,14 @@ def _memory(graph: Any, name: str) -> str:
     return _memory(graph, aliased[0]) if aliased else name
 
 
+def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+
+
+def written_names(op: Any) -> list[str]:
+    return [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
 def _before_write(graph: Any, target: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Return the call's arguments, with a copy for each that reads the memory that the call writes.
 
@@ -79,8 +87,7 @@ def _before_write(graph: Any, target: Any, args: Any, kwargs: Any) -> tuple[Any,
     """
     from torch._inductor import ir, lowering
 
-    given = dict(zip((each.name for each in target._schema.arguments), args, strict=False)) | kwargs
-    names = {each.name for each in target._schema.arguments if each.alias_info and each.alias_info.is_write}
+    given, names = by_name(target, args, kwargs), written_names(target)
     written = [
         buffer for buffer in tree_leaves([given.get(name) for name in names]) if isinstance(buffer, ir.TensorBox)
     ]
