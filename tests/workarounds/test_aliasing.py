@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 from benchmarks.subgraphs import half_split, rms
@@ -258,3 +259,15 @@ def snapshot_then_write():
 
 def test_a_returned_copy_misses_a_later_write(kernels, pretending):
     check_generated(kernels, pretending, snapshot_then_write, force=True)
+
+
+def test_a_state_is_reset_after_it_is_read_in_cpu_kernels():
+    def fn(x, w, b, earlier, pool):
+        state = pool.unbind(0)[1]
+        hidden = F.conv2d(torch.cat([state, x], 2), w, b, padding=(0, 1))
+        state.zero_()
+        padded = torch.cat([earlier, F.silu(F.group_norm(hidden, 2, b, b))], 2)
+        return F.conv2d(padded, w, b, padding=(0, 1)), padded.clone()
+
+    shapes = (2, 8, 2, 4), (8, 8, 3, 3), (8,), (2, 8, 2, 4), (2, 2, 8, 2, 4)
+    check(Trap(fn, [tuple(map(torch.randn, shapes))]), FusedBackend(force=True))

@@ -19,9 +19,10 @@ aten = torch.ops.aten
 def order_inductors_writes() -> None:
     """Wrap Inductor's lowering and its scheduler. Graphs with no op of ours are compiled as by stock Inductor."""
     from torch._inductor.graph import GraphLowering
-    from torch._inductor.scheduler import Scheduler
+    from torch._inductor.scheduler import Scheduler, SchedulerNode
 
     lower, fusable, compute = GraphLowering.call_function, Scheduler.can_fuse, Scheduler.compute_dependencies
+    recompute = SchedulerNode.recompute_size_and_body
 
     def call_function(graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable:
@@ -37,8 +38,14 @@ def order_inductors_writes() -> None:
         compute(scheduler)
         _wait_for_reads_of_aliases(scheduler)
 
+    def recompute_size_and_body(node: Any, *args: Any, **kwargs: Any) -> None:
+        before = node.read_writes
+        recompute(node, *args, **kwargs)
+        _keep_waiting(node, before)
+
     GraphLowering.call_function, Scheduler.can_fuse = call_function, can_fuse  # type: ignore[method-assign, assignment]
     Scheduler.compute_dependencies = compute_dependencies  # type: ignore[method-assign, assignment]
+    SchedulerNode.recompute_size_and_body = recompute_size_and_body  # type: ignore[method-assign, assignment]
 
 
 def called_ops(graph: torch.fx.Graph) -> Iterator[Any]:
@@ -177,6 +184,17 @@ def _wait_for_reads_of_aliases(scheduler: Any) -> None:
             real = scheduler.mutation_real_name.get(read.name, read.name)
             if (memory := _memory(V.graph, real)) != real:
                 readers.setdefault(memory, []).append(node)
+
+
+def _keep_waiting(node: Any, before: Any) -> None:
+    """When torch 2.11 reshapes the loops of a CPU kernel, it forgets which reads and writes the kernel waits for."""
+    from torch._inductor.dependencies import StarDep, WeakDep
+    from torch._inductor.virtualized import V
+    from torch.utils._ordered_set import OrderedSet
+
+    if is_ours(V.graph):
+        waits = OrderedSet(read for read in before.reads if isinstance(read, WeakDep | StarDep))
+        node.set_read_writes(node.read_writes.with_read(waits).rename(node.mutation_renames))
 
 
 def _would_race(scheduler: Any, reader: Any, writer: Any) -> bool:
