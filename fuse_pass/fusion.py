@@ -129,7 +129,7 @@ class Fusion:
         return self.name, *self.other_names
 
     def __getstate__(self) -> dict[str, Any]:
-        """A serving engine pickles its settings. An overload cannot be pickled, so its name stands in for it."""
+        """A serving engine pickles its settings. An op cannot be pickled, so its name stands in for it."""
         return vars(self) | {name: [*map(op_names.name_or_op, getattr(self, name))] for name in _SETS_OF_OPS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

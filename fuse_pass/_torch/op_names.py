@@ -1,4 +1,4 @@
-"""Overloads by their names, such as `aten.add.Tensor`."""
+"""Ops by their names, such as `aten.add.Tensor` and `higher_order.cond`."""
 
 import operator
 from typing import Any
@@ -7,7 +7,9 @@ import torch
 
 
 def name_or_op(target: Any) -> Any:
-    """Return an overload's name, and any other target of a call as it is."""
+    """Return an op's name, and any other target of a call as it is."""
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
     return str(target) if isinstance(target, torch._ops.OpOverload) else target
 
 

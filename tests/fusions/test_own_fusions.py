@@ -253,7 +253,7 @@ def square_of_relu(node, context):
 
 @pytest.mark.parametrize("standalone", [False, True])
 def test_it_reaches_an_engines_workers_through_a_pickle(standalone):
-    roots = [aten.pow.Tensor_Scalar, torch.ops.own_fusions.relu2.default, operator.getitem]
+    roots = [aten.pow.Tensor_Scalar, torch.ops.own_fusions.relu2.default, operator.getitem, torch.ops.higher_order.cond]
     own = Fusion("relu2", square_of_relu, roots, keep_whole=[aten.mish.default])
     options = {"force": True, "fusions": [own]}
     how = {"options": inductor_config(**options)} if standalone else {"backend": FusedBackend(**options)}
