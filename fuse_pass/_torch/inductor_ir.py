@@ -109,7 +109,7 @@ def dying_arguments() -> list[Any]:
     """Return the buffers of the matrix products and convolutions that the node being lowered takes once, and no other
     uses.
     """
-    node: Any = V.graph.current_node
+    node = current_node()
     products = (aten.mm.default, aten.addmm.default, aten.bmm.default, accumulate)
     given = [leaf for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, Node)]
     last_use = [each for each in given if list(each.users) == [node] and given.count(each) == 1]

@@ -19,7 +19,8 @@ def would_show(copy: Node) -> bool:
     ours = _in_memory_of(copy)
     theirs = _in_memory_of(owner) - ours
     end = copy.graph.output_node()
-    our_last, their_last = _last_use(ours), _last_use(theirs) if owner.op == "call_function" else end
+    our_last = _last_use(ours)
+    their_last = _last_use(theirs) if owner.op == "call_function" else end  # An input or a constant outlives the graph.
     if our_last is end and their_last is end:
         return True
     return _is_written(theirs, copy, our_last) or _is_written(ours, copy, their_last)
