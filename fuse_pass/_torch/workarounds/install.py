@@ -8,7 +8,16 @@ from torch.fx import Graph
 from fuse_kernels._torch.write_order import order_inductors_writes
 from fuse_pass._torch import imports
 
-from . import buffer_layouts, buffer_lifetimes, cache_reads, fresh_outputs, late_copies, static_launch, tiled_reads
+from . import (
+    buffer_layouts,
+    buffer_lifetimes,
+    cache_reads,
+    cat_parts,
+    fresh_outputs,
+    late_copies,
+    static_launch,
+    tiled_reads,
+)
 
 with imports.optional():
     from torch._inductor.fx_passes import post_grad
@@ -20,6 +29,7 @@ def install() -> None:
     static_launch.tell_workers_of_static_launch()
     buffer_lifetimes.free_large_buffers_at_once()
     buffer_layouts.follow_marks()
+    cat_parts.copy_written_parts()
     tiled_reads.count_reads_of_our_results()
     reinplace = post_grad.reinplace_inplaceable_ops
 
