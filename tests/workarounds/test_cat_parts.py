@@ -1,4 +1,4 @@
-"""A `cat` keeps its values when one of its parts is written afterwards."""
+"""A write to a `cat` leaves its parts alone, and the other way round."""
 
 import pytest
 import torch
@@ -14,6 +14,11 @@ WRITES = {
     "accumulate": lambda part, rows: part.index_add_(0, rows, torch.ones_like(part[:2])),
     "read": lambda part, rows: part[rows],
 }
+JOINS = {
+    "cat": lambda first, second, x: torch.cat([first, second]),
+    "cat of a split": lambda first, second, x: torch.cat(first.split([3, 5], 1), 1),
+    "cat of a split input": lambda first, second, x: torch.cat(x.split([3, 5], 1), 1),
+}
 
 
 def cat_then(write):
@@ -22,7 +27,36 @@ def cat_then(write):
         joined = torch.cat([first, second])
         return joined, WRITES[write](first, rows) + 1
 
-    return fn, (torch.randn(4, 8), torch.randn(8, 8), torch.tensor([0, 2]))
+    return fn, arguments()
+
+
+def written_join(join):
+    def fn(x, weight, rows):
+        first = x @ weight
+        joined = JOINS[join](first, x @ weight.T, x)
+        return joined.index_fill(0, rows, 7.0)[:4] + first + x
+
+    return fn, arguments()
+
+
+def arguments():
+    return torch.randn(4, 8), torch.randn(8, 8), torch.tensor([0, 2])
+
+
+def near_miss(how):
+    def fn(x, weight, rows):
+        first, second = x @ weight, x @ weight.T
+        if how == "written, with no other use of a part":
+            return torch.cat([first, second]).index_fill(0, rows, 7.0)
+        if how == "returned, with a part that is read":
+            return torch.cat([first, second]), first @ weight
+        return torch.cat(first.split([3, 5], 1), 1) @ weight
+
+    return fn, arguments()
+
+
+def stock_code_of(how):
+    return offline.generated_code(*seeded(near_miss, how))
 
 
 @pytest.mark.parametrize("write", ["index", "view", "accumulate"])
@@ -39,3 +73,53 @@ def test_a_graph_with_no_site_is_right_in_the_code_for_a_gpu(pretending):
 def test_a_part_that_is_only_read_is_not_copied(pretending):
     launches = offline.launches(pretending(code_of, cat_then, ["read"]))
     assert launches and not [name for name in launches if "cat" in name]
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_a_write_to_the_cat_leaves_its_parts_alone(join, kernels):
+    fn, args = seeded(written_join, join)
+    check(Trap(fn, [tuple(arg.to(kernels) for arg in args)]), FusedBackend(force=True))
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_a_write_to_the_cat_is_right_in_the_code_for_a_gpu(join, pretending):
+    fn, args = seeded(written_join, join)
+    check(Trap(fn, [args]), emulation.backend_running(pretending(code_of, written_join, [join])))
+
+
+def test_a_write_to_a_piece_of_a_cat_leaves_the_part_alone(kernels):
+    def fn(x, weight, rows):
+        part = x @ weight
+        left, right = torch.cat([part, x @ weight.T], 1).split([8, 8], 1)
+        return left.index_put((rows,), x.new_ones(())) + right + part
+
+    check(Trap(fn, [tuple(arg.to(kernels) for arg in arguments())]), FusedBackend(force=True))
+
+
+def test_a_returned_view_of_a_part_is_not_in_the_returned_cat(kernels):
+    def fn(x, weight, _):
+        first = x @ weight
+        return torch.cat([first, x @ weight.T]), first[:2]
+
+    check(Trap(fn, [tuple(arg.to(kernels) for arg in arguments())]), FusedBackend(force=True))
+
+
+@pytest.mark.parametrize("join", ["cat of a split", "cat of a split input"])
+def test_a_write_after_a_graph_break_leaves_the_other_side_alone(join, kernels):
+    def fn(x, weight, _):
+        first, second = x @ weight, x @ weight.T
+        joined, top = JOINS[join](first, second, x), first[:2]
+        torch._dynamo.graph_break()
+        joined.add_(1)
+        return joined * 2, top * 2, x * 2
+
+    args = tuple(arg.to(kernels) for arg in arguments())
+    check(Trap(fn, [args], compile_kwargs={"fullgraph": False}), FusedBackend(force=True))
+
+
+@pytest.mark.parametrize(
+    "how", ["written, with no other use of a part", "returned, with a part that is read", "undone"]
+)
+def test_nothing_is_copied_where_no_write_can_show(how, pretending):
+    stock = pretending(stock_code_of, how)
+    assert offline.launches(pretending(code_of, near_miss, [how])) == offline.launches(stock)

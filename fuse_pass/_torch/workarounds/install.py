@@ -29,7 +29,7 @@ def install() -> None:
     static_launch.tell_workers_of_static_launch()
     buffer_lifetimes.free_large_buffers_at_once()
     buffer_layouts.follow_marks()
-    cat_parts.copy_written_parts()
+    cat_parts.keep_apart()
     tiled_reads.count_reads_of_our_results()
     reinplace = post_grad.reinplace_inplaceable_ops
 
