@@ -1,9 +1,12 @@
 """A write to a `cat` leaves its parts alone, and the other way round."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from fuse_pass import FusedBackend
+from fuse_pass._torch.workarounds import cat_parts
 from tests.support import emulation, offline
 from tests.support.checking import Trap, check
 from tests.support.generated import code_of, seeded
@@ -102,6 +105,53 @@ def test_a_returned_view_of_a_part_is_not_in_the_returned_cat(kernels):
         return torch.cat([first, x @ weight.T]), first[:2]
 
     check(Trap(fn, [tuple(arg.to(kernels) for arg in arguments())]), FusedBackend(force=True))
+
+
+def test_two_returned_cats_of_one_part_share_no_memory(kernels):
+    def fn(x, weight, _):
+        first, second = x @ weight, x @ weight.T
+        return JOINS["cat"](first, second, x), JOINS["cat of a split"](first, second, x)
+
+    check(Trap(fn, [tuple(arg.to(kernels) for arg in arguments())]), FusedBackend(force=True))
+
+
+@pytest.mark.parametrize("view", [lambda t: t[:1].expand(4, 8), lambda t: t.flatten().unfold(0, 8, 4)])
+def test_the_rows_of_a_cat_of_an_overlapping_view_are_written_apart(view, kernels):
+    def fn(x, weight, rows):
+        joined = torch.cat(view(x @ weight).split([3, 5], 1), 1)
+        joined[rows] = weight[:2]
+        return joined * 2
+
+    check(Trap(fn, [tuple(arg.to(kernels) for arg in arguments())]), FusedBackend(force=True))
+
+
+@torch.library.custom_op("test_cat_parts::increment", mutates_args=["x"])
+def increment(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+@pytest.mark.parametrize("by_custom_op", [False, True])
+def test_a_cat_of_a_split_has_its_own_strides_and_offset(by_custom_op, kernels):
+    def fn(_, weight, __):
+        square = weight @ weight
+        joined = torch.cat(square[2:6].split([3, 5], 1), 1)
+        if not by_custom_op:
+            return joined.as_strided((4, 4), (8, 1), 0) * 2
+        increment(joined)
+        return joined @ weight, square @ weight
+
+    check(Trap(fn, [tuple(arg.to(kernels) for arg in arguments())]), FusedBackend(force=True))
+
+
+def test_a_chain_of_cats_is_walked_once():
+    graph = torch.fx.Graph()
+    cats = [graph.placeholder("x")]
+    for _ in range(12):
+        halves = [graph.call_function(torch.ops.aten.slice.Tensor, (cats[-1], 0, i, i + 1)) for i in range(2)]
+        cats.append(graph.call_function(torch.ops.aten.cat.default, (halves,)))
+    with mock.patch.object(cat_parts, "_uses", wraps=cat_parts._uses) as uses:
+        assert cat_parts._holders(cats[:1]) == set(cats)
+    assert uses.call_count == len(cats)
 
 
 @pytest.mark.parametrize("join", ["cat of a split", "cat of a split input"])

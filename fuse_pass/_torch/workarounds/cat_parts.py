@@ -1,33 +1,38 @@
 """A `cat` and its parts share no memory where a write would show it. Needed up to torch 2.16.
 
 Inductor computes a part straight into the `cat`, and drops a `cat` that a `split` undoes. A write in place to either
-side, in the graph or by its caller, would then change the other.
+side, in the graph or by its caller, would then change the other. A dropped `cat` also takes on its part's strides and
+offset, so it is kept where a reader goes by those.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from fuse_kernels.sizes import is_dense_in_any_order
 from fuse_pass._torch import imports
 from fuse_pass._torch.hooks import runs_our_pass
 from fuse_pass._torch.tensor_meta import tree_leaves
 from fuse_pass._torch.writes import written_arguments
-from fuse_patterns.fx.nodes import aten, memory_of, readers
+from fuse_patterns.fx.nodes import aten, fake, is_view, memory_of, readers
 
 with imports.optional():
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto_functionalized_v2
     from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
     from torch._inductor import ir, lowering
     from torch._inductor.graph import GraphLowering
+    from torch._inductor.pattern_matcher import LoweringPatternEntry
     from torch._inductor.virtualized import V
 
 DROPPED_CATS = ("splitwithsizes_cat_replace", "cat_splitwithsizes_replace")  # Inductor's patterns return their inputs.
+HOLDERS = (operator.getitem, aten.cat.default, aten.constant_pad_nd.default)
 
 
 def keep_apart() -> None:
-    place, lower = ir.ConcatKernel.create, GraphLowering.call_function
+    place, lower, drop = ir.ConcatKernel.create, GraphLowering.call_function, LoweringPatternEntry.apply
 
     def create(parts: Sequence[Any], dim: int) -> Any:
         return place(_with_copies(parts, _shows_if_placed), dim)
@@ -37,8 +42,21 @@ def keep_apart() -> None:
             kwargs = _with_copies(kwargs, _shows_if_dropped)
         return lower(graph, target, args, kwargs)
 
+    def apply(pattern: Any, match: Any, graph: Any, node: Node) -> None:
+        if not (
+            getattr(pattern.handler, "__name__", None) in DROPPED_CATS and runs_our_pass() and _is_read_by_strides(node)
+        ):
+            drop(pattern, match, graph, node)
+
+    LoweringPatternEntry.apply = apply  # type: ignore[method-assign, assignment]
     ir.ConcatKernel.create = staticmethod(create)  # type: ignore[method-assign, assignment]
     GraphLowering.call_function = call_function  # type: ignore[method-assign, assignment]
+
+
+def _is_read_by_strides(node: Node) -> bool:
+    """Inductor hands a custom op the tensor that it writes through `as_strided`."""
+    strided = (aten.as_strided.default, aten.as_strided_scatter.default, auto_functionalized, auto_functionalized_v2)
+    return any(user.target in strided or (is_view(user) and _is_read_by_strides(user)) for user in node.users)
 
 
 def _with_copies(parts: Any, shows: Callable[[Node, Node], bool]) -> Any:
@@ -54,27 +72,37 @@ def _shows_if_placed(part: Node, cat: Node) -> bool:
         return False
     if _is_written_after(part, cat):
         return True
-    holders = list(_holders(cat))
+    others = [use for use in _uses(part) if use is not cat]
+    if not others:
+        return False
+    holders = _holders([cat])
     if any(_is_written_after(holder, cat) for holder in holders):
-        return any(use is not cat for use in _uses(part))
-    return _is_returned(part) and any(map(_is_returned, holders)) and _caller_gets_any([part, *holders])
+        return True
+    twins = {part, *_holders(filter(_is_dropped, others))}
+    return any(map(_is_returned, twins)) and any(map(_is_returned, holders)) and _caller_gets_any(twins | holders)
 
 
 def _shows_if_dropped(part: Node, cat: Node) -> bool:
-    times = sum(isinstance(given, Node) and memory_of(given) is part for given in tree_leaves(cat.kwargs))
-    if part.op == "call_function" and times == 1:
+    views = [given for given in tree_leaves(cat.kwargs) if isinstance(given, Node) and memory_of(given) is part]
+    cannot_overlap = len(views) == 1 and is_dense_in_any_order(fake(views[0]))
+    if part.op == "call_function" and cannot_overlap:
         return _shows_if_placed(part, cat)
-    holders = list(_holders(cat))
+    holders = _holders([cat])
     return any(_is_written_after(memory, cat) for memory in (part, *holders)) or _caller_gets_any(holders)
 
 
-def _holders(cat: Node) -> Iterator[Node]:
-    """Yield the nodes that may lie in a part's memory: the `cat`, the pieces of it, and a `cat` or pad of these."""
-    yield cat
-    for use in _uses(cat):
-        dropped = getattr(use.target, "__name__", None) in DROPPED_CATS
-        if dropped or use.target in (operator.getitem, aten.cat.default, aten.constant_pad_nd.default):
-            yield from _holders(use)
+def _is_dropped(node: Node) -> bool:
+    return getattr(node.target, "__name__", None) in DROPPED_CATS
+
+
+def _holders(cats: Iterable[Node]) -> set[Node]:
+    """Return the nodes that may lie in a part's memory: the `cats`, their pieces, and a `cat` or pad of these."""
+    found, pending = set(), list(cats)
+    while pending:
+        if (holder := pending.pop()) not in found:
+            found.add(holder)
+            pending += [use for use in _uses(holder) if _is_dropped(use) or use.target in HOLDERS]
+    return found
 
 
 def _uses(memory: Node) -> Iterator[Node]:
@@ -85,7 +113,7 @@ def _is_returned(memory: Node) -> bool:
     return any(use.op == "output" for use in _uses(memory))
 
 
-def _caller_gets_any(memories: list[Node]) -> bool:
+def _caller_gets_any(memories: set[Node]) -> bool:
     """What is only saved for the backward pass is never written by the caller."""
     if V.graph.is_inference:
         return any(map(_is_returned, memories))
