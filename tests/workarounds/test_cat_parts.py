@@ -58,6 +58,11 @@ def near_miss(how):
     return fn, arguments()
 
 
+def check_forced(fn, args, device, **compile_kwargs):
+    trap = Trap(fn, [tuple(arg.to(device) for arg in args)], compile_kwargs=compile_kwargs)
+    check(trap, FusedBackend(force=True))
+
+
 def stock_code_of(how):
     return offline.generated_code(*seeded(near_miss, how))
 
@@ -65,7 +70,7 @@ def stock_code_of(how):
 @pytest.mark.parametrize("write", ["index", "view", "accumulate"])
 def test_a_write_to_a_part_leaves_the_cat_alone(write, kernels):
     fn, args = seeded(cat_then, write)
-    check(Trap(fn, [tuple(arg.to(kernels) for arg in args)]), FusedBackend(force=True))
+    check_forced(fn, args, kernels)
 
 
 def test_a_graph_with_no_site_is_right_in_the_code_for_a_gpu(pretending):
@@ -81,7 +86,7 @@ def test_a_part_that_is_only_read_is_not_copied(pretending):
 @pytest.mark.parametrize("join", JOINS)
 def test_a_write_to_the_cat_leaves_its_parts_alone(join, kernels):
     fn, args = seeded(written_join, join)
-    check(Trap(fn, [tuple(arg.to(kernels) for arg in args)]), FusedBackend(force=True))
+    check_forced(fn, args, kernels)
 
 
 @pytest.mark.parametrize("join", JOINS)
@@ -96,7 +101,7 @@ def test_a_write_to_a_piece_of_a_cat_leaves_the_part_alone(kernels):
         left, right = torch.cat([part, x @ weight.T], 1).split([8, 8], 1)
         return left.index_put((rows,), x.new_ones(())) + right + part
 
-    check(Trap(fn, [tuple(arg.to(kernels) for arg in arguments())]), FusedBackend(force=True))
+    check_forced(fn, arguments(), kernels)
 
 
 def test_a_returned_view_of_a_part_is_not_in_the_returned_cat(kernels):
@@ -104,7 +109,7 @@ def test_a_returned_view_of_a_part_is_not_in_the_returned_cat(kernels):
         first = x @ weight
         return torch.cat([first, x @ weight.T]), first[:2]
 
-    check(Trap(fn, [tuple(arg.to(kernels) for arg in arguments())]), FusedBackend(force=True))
+    check_forced(fn, arguments(), kernels)
 
 
 def test_two_returned_cats_of_one_part_share_no_memory(kernels):
@@ -112,7 +117,7 @@ def test_two_returned_cats_of_one_part_share_no_memory(kernels):
         first, second = x @ weight, x @ weight.T
         return JOINS["cat"](first, second, x), JOINS["cat of a split"](first, second, x)
 
-    check(Trap(fn, [tuple(arg.to(kernels) for arg in arguments())]), FusedBackend(force=True))
+    check_forced(fn, arguments(), kernels)
 
 
 @pytest.mark.parametrize("view", [lambda t: t[:1].expand(4, 8), lambda t: t.flatten().unfold(0, 8, 4)])
@@ -122,7 +127,7 @@ def test_the_rows_of_a_cat_of_an_overlapping_view_are_written_apart(view, kernel
         joined[rows] = weight[:2]
         return joined * 2
 
-    check(Trap(fn, [tuple(arg.to(kernels) for arg in arguments())]), FusedBackend(force=True))
+    check_forced(fn, arguments(), kernels)
 
 
 @torch.library.custom_op("test_cat_parts::increment", mutates_args=["x"])
@@ -140,7 +145,7 @@ def test_a_cat_of_a_split_has_its_own_strides_and_offset(by_custom_op, kernels):
         increment(joined)
         return joined @ weight, square @ weight
 
-    check(Trap(fn, [tuple(arg.to(kernels) for arg in arguments())]), FusedBackend(force=True))
+    check_forced(fn, arguments(), kernels)
 
 
 def test_a_chain_of_cats_is_walked_once():
@@ -163,8 +168,7 @@ def test_a_write_after_a_graph_break_leaves_the_other_side_alone(join, kernels):
         joined.add_(1)
         return joined * 2, top * 2, x * 2
 
-    args = tuple(arg.to(kernels) for arg in arguments())
-    check(Trap(fn, [args], compile_kwargs={"fullgraph": False}), FusedBackend(force=True))
+    check_forced(fn, arguments(), kernels, fullgraph=False)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from torch.fx.node import map_aggregate
 from fuse_kernels.sizes import is_dense_in_any_order
 from fuse_pass._torch import imports
 from fuse_pass._torch.hooks import runs_our_pass
+from fuse_pass._torch.inductor_ir import current_node
 from fuse_pass._torch.tensor_meta import tree_leaves
 from fuse_pass._torch.writes import written_arguments
 from fuse_patterns.fx.nodes import aten, fake, is_view, memory_of, readers
@@ -38,14 +39,12 @@ def keep_apart() -> None:
         return place(_with_copies(parts, _shows_if_placed), dim)
 
     def call_function(graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
-        if getattr(target, "__name__", None) in DROPPED_CATS:
+        if _drops_a_cat(target):
             kwargs = _with_copies(kwargs, _shows_if_dropped)
         return lower(graph, target, args, kwargs)
 
     def apply(pattern: Any, match: Any, graph: Any, node: Node) -> None:
-        if not (
-            getattr(pattern.handler, "__name__", None) in DROPPED_CATS and runs_our_pass() and _is_read_by_strides(node)
-        ):
+        if not (_drops_a_cat(pattern.handler) and runs_our_pass() and _is_read_by_strides(node)):
             drop(pattern, match, graph, node)
 
     LoweringPatternEntry.apply = apply  # type: ignore[method-assign, assignment]
@@ -62,7 +61,7 @@ def _is_read_by_strides(node: Node) -> bool:
 def _with_copies(parts: Any, shows: Callable[[Node, Node], bool]) -> Any:
     if not runs_our_pass():
         return parts
-    cat = V.graph.current_node
+    cat = current_node()
     shown = {id(V.graph.env[part]) for part in cat.all_input_nodes if shows(memory_of(part), cat)}
     return map_aggregate(parts, lambda part: lowering.clone(part) if id(part) in shown else part)
 
@@ -78,7 +77,7 @@ def _shows_if_placed(part: Node, cat: Node) -> bool:
     holders = _holders([cat])
     if any(_is_written_after(holder, cat) for holder in holders):
         return True
-    twins = {part, *_holders(filter(_is_dropped, others))}
+    twins = {part, *_holders(use for use in others if _drops_a_cat(use.target))}
     return any(map(_is_returned, twins)) and any(map(_is_returned, holders)) and _caller_gets_any(twins | holders)
 
 
@@ -91,8 +90,8 @@ def _shows_if_dropped(part: Node, cat: Node) -> bool:
     return any(_is_written_after(memory, cat) for memory in (part, *holders)) or _caller_gets_any(holders)
 
 
-def _is_dropped(node: Node) -> bool:
-    return getattr(node.target, "__name__", None) in DROPPED_CATS
+def _drops_a_cat(handler: Any) -> bool:
+    return getattr(handler, "__name__", None) in DROPPED_CATS
 
 
 def _holders(cats: Iterable[Node]) -> set[Node]:
@@ -101,7 +100,7 @@ def _holders(cats: Iterable[Node]) -> set[Node]:
     while pending:
         if (holder := pending.pop()) not in found:
             found.add(holder)
-            pending += [use for use in _uses(holder) if _is_dropped(use) or use.target in HOLDERS]
+            pending += [use for use in _uses(holder) if _drops_a_cat(use.target) or use.target in HOLDERS]
     return found
 
 
@@ -126,7 +125,10 @@ def _is_written_after(memory: Node, cat: Node) -> bool:
 
 
 def _written(call: Node) -> list[Any]:
-    """A user's Triton kernel may write to any of its arguments."""
+    """A user's Triton kernel may write to any of its arguments.
+
+    `fx_graph.written_in_place` says so of every subgraph too, which would cost a copy in front of FlexAttention.
+    """
     if call.target is triton_kernel_wrapper_mutation:
         return call.all_input_nodes
     return written_arguments(call.target, call.args, call.kwargs)
