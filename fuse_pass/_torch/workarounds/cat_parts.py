@@ -87,7 +87,7 @@ def _shows_if_dropped(part: Node, cat: Node) -> bool:
     if part.op == "call_function" and cannot_overlap:
         return _shows_if_placed(part, cat)
     holders = _holders([cat])
-    return any(_is_written_after(memory, cat) for memory in (part, *holders)) or _caller_gets_any(holders)
+    return any(_is_written_after(memory, cat) for memory in (part, *holders)) or any(map(_is_returned, holders))
 
 
 def _drops_a_cat(handler: Any) -> bool:

@@ -24,16 +24,18 @@ IN_PLACE_LATER = {
 
 def mark(graph: Graph) -> None:
     """Note the place and the memory of each result that is new in eager. This runs before Inductor's passes."""
-    output = graph.output_node()
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     states = {memory_of(node) for copy in copies for node in (copy, *copy.all_input_nodes)}
     states.update(graph.find_nodes(op="placeholder"))
-    output.meta[FRESH] = {
-        place: memory_of(node).name
-        for place, node in enumerate(tensor_meta.tree_leaves(output.args))
-        if isinstance(node, Node) and is_tensor(node) and memory_of(node) not in states
-    }
-    graph.owning_module.meta[FRESH] = output.meta[FRESH]  # Inductor's cache key holds this, and no node's notes.
+    results = enumerate(tensor_meta.tree_leaves(graph.output_node().args))
+    fresh = {place: node for place, node in results if is_tensor(node) and memory_of(node) not in states}
+    mark_places(graph, {place: memory_of(node).name for place, node in fresh.items()})
+
+
+def mark_places(graph: Graph, memories: dict[int, str]) -> None:
+    """Results whose memories have different names are kept apart, by a copy of the one that is listed later."""
+    graph.output_node().meta[FRESH] = memories
+    graph.owning_module.meta[FRESH] = memories  # Inductor's cache key holds this, and no node's notes.
 
 
 def keep_apart(graph: Graph) -> None:

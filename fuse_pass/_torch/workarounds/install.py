@@ -15,6 +15,7 @@ from . import (
     cat_parts,
     fresh_outputs,
     late_copies,
+    saved_tensors,
     static_launch,
     tiled_reads,
 )
@@ -30,6 +31,7 @@ def install() -> None:
     buffer_lifetimes.free_large_buffers_at_once()
     buffer_layouts.follow_marks()
     cat_parts.keep_apart()
+    saved_tensors.guard_against_writes()
     tiled_reads.count_reads_of_our_results()
     reinplace = post_grad.reinplace_inplaceable_ops
 

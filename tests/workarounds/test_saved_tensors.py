@@ -1,0 +1,108 @@
+"""A write between the two passes gives eager's gradient, or autograd's error."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
+
+from fuse_pass import FusedBackend, inductor_config
+
+ROW = [1]
+
+
+def enqueued_after(x, weight):
+    scores = x.clone() @ weight
+    x[ROW] = 3.0
+    return (scores,)
+
+
+def enqueued_before(x, weight):
+    x[ROW] = 3.0
+    return (x.clone() @ weight,)
+
+
+def overwritten_with_no_copy(x, weight):
+    scores = (x.T * 2 * weight[0, :4]).sin()
+    x.mul_(2)
+    return (scores,)
+
+
+def copy_of_a_result(x, weight):
+    hidden = x @ weight
+    return hidden.clone() @ weight, hidden
+
+
+def result_that_is_a_copy(x, weight):
+    hidden = (x @ weight).exp()
+    return hidden @ weight, hidden.clone()
+
+
+def logits(x, weight):
+    scores = x.view(2, 2, 8) @ weight
+    return (scores * 2).sin(), scores
+
+
+COPIED = {
+    "clone": lambda x, weight: (x.clone() @ weight,),
+    "clone that is computed again": lambda x, weight: ((x.clone() * weight[0]).sin(),),
+    "clone of a slice": lambda x, weight: (x[1:].clone() @ weight,),
+    "to": lambda x, weight: (x.to(copy=True) @ weight,),
+    "copy_": lambda x, weight: (torch.empty_like(x).copy_(x) @ weight,),
+    "cat of one": lambda x, weight: (torch.cat([x[:0], x]) @ weight,),
+    "cat of a split": lambda x, weight: (torch.cat(x.split([3, 5], 1), 1) @ weight,),
+    **{fn.__name__: fn for fn in (enqueued_after, enqueued_before, overwritten_with_no_copy)},
+    **{fn.__name__: fn for fn in (copy_of_a_result, result_that_is_a_copy)},
+}
+CHECKED = {"view of an input": lambda x, weight: (x.repeat(1, 1) @ weight,), "view as a result": logits}
+UNCOPIED = {
+    **CHECKED,
+    "saved by eager too": lambda x, weight: (x @ weight + x.clone(),),
+    "idle dropout": lambda x, weight: (F.dropout(x, 0.0) @ weight,),
+}
+
+
+def gradient(fn, device, write=True):
+    """The caller writes to the second result, or if there is none to the input."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(4, 8, device=device), torch.randn(8, 8, device=device).div(4).requires_grad_()
+    scores, *others = fn(x, weight)
+    if write:
+        [x, *others][-1].mul_(2)
+    scores.sum().backward()
+    return weight.grad
+
+
+def forced(fn, **kwargs):
+    return torch.compile(fn, backend=FusedBackend(force=True), fullgraph=True, **kwargs)
+
+
+@pytest.mark.many
+@pytest.mark.parametrize("name", COPIED)
+def test_the_gradient_is_eagers_after_a_write(name, device):
+    torch.testing.assert_close(gradient(forced(COPIED[name]), device), gradient(COPIED[name], device))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["enqueued_before", "copy_of_a_result"])
+def test_so_it_is_with_symbolic_sizes_and_no_backend(name, device):
+    compiled = torch.compile(COPIED[name], options=inductor_config(force=True), dynamic=True)
+    torch.testing.assert_close(gradient(compiled, device), gradient(COPIED[name], device))
+
+
+@pytest.mark.parametrize("name", CHECKED)
+def test_a_write_to_what_was_saved_with_no_copy_raises(name, device):
+    compiled = forced(CHECKED[name])
+    torch.testing.assert_close(gradient(compiled, device, write=False), gradient(CHECKED[name], device, write=False))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient(compiled, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNCOPIED)
+def test_no_copy_is_made_that_the_model_did_not_ask_for(name):
+    def allocations(compiled):
+        _, sources = run_and_get_code(gradient, compiled, "cpu", write=False)
+        return [source.count("= empty_strided_cpu(") for source in sources]
+
+    stock = allocations(torch.compile(UNCOPIED[name]))
+    assert stock and allocations(forced(UNCOPIED[name])) == stock
