@@ -78,15 +78,18 @@ def tiled(nest: LoopNest, tensors: Mapping[Any, Tensor], multiprocessors: int) -
     if rows := _across_samples(nest, seen):
         nest, seen = replace(nest, rows=rows), replace(seen, samples=1, positions=seen.samples * seen.positions)
     chunks: Chunks = "held"
+    early_loads = False
     if not nest.reductions:
         chunks = "spread" if lanes_of(nest.stores[0].place) else "held"
         lanes, positions, warps = _pointwise(seen)
     elif resident(seen.channels):
         lanes, positions, warps = _holding(seen, multiprocessors)
+        # Such large tiles leave few warps to hide the wait for each chunk's weights. More operands cost registers.
+        early_loads = seen.channels_innermost == {False} and seen.channels > 2 * lanes and len(nest.loads) == 2
     else:
         chunks, positions = "looped", 1 if seen.channels_innermost == {True} else min(power_of_two(seen.positions), 64)
         lanes, warps = min(power_of_two(seen.channels), 2048 // positions), 4
-    return nest, ImageTiling(positions, lanes, warps, bool(rows), chunks, early_loads=False)
+    return nest, ImageTiling(positions, lanes, warps, bool(rows), chunks, early_loads)
 
 
 def _across_samples(nest: LoopNest, seen: Traffic) -> tuple[Var, ...]:
