@@ -148,6 +148,22 @@ def test_a_cat_of_a_split_has_its_own_strides_and_offset(by_custom_op, kernels):
     check_forced(fn, arguments(), kernels)
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_piece_of_a_cat_that_is_read_by_strides_keeps_its_offset(dim, kernels):
+    def fn(x, weight, _):
+        pieces = torch.cat([x @ weight, x @ weight.T], dim).split([x.shape[dim]] * 2, dim)
+        return pieces[1].as_strided((2, 2), (1, 1)) * 2
+
+    check_forced(fn, arguments(), kernels)
+
+
+def test_a_cat_of_a_transposed_split_is_viewed_in_another_dtype(kernels):
+    def fn(_, weight, __):
+        return torch.cat((weight.round() @ weight.round()).T.split([3, 5], 1), 1).view(torch.int16) & 0x7FFF
+
+    check_forced(fn, arguments(), kernels)
+
+
 def test_a_chain_of_cats_is_walked_once():
     graph = torch.fx.Graph()
     cats = [graph.placeholder("x")]

@@ -8,6 +8,7 @@ from torch._inductor.utils import run_and_get_code
 from fuse_pass import FusedBackend, inductor_config
 
 ROW = [1]
+STATISTICS = torch.ones(8), torch.ones(8)
 
 
 def enqueued_after(x, weight):
@@ -19,6 +20,18 @@ def enqueued_after(x, weight):
 def enqueued_before(x, weight):
     x[ROW] = 3.0
     return (x.clone() @ weight,)
+
+
+def enqueued_before_and_after(x, weight):
+    x[1] = weight[0].detach()
+    scores = x.clone() @ weight
+    x[2] = weight[1].detach()
+    return (scores,)
+
+
+@torch.compiler.nested_compile_region
+def region(x, weight, clones):
+    return (x.clone() if clones else x) @ weight
 
 
 def overwritten_with_no_copy(x, weight):
@@ -37,6 +50,15 @@ def result_that_is_a_copy(x, weight):
     return hidden @ weight, hidden.clone()
 
 
+def logits_and_a_copy_of_the_last(x, weight):
+    loss, scores = logits(x, weight)
+    return loss, scores[:, -1].detach().clone(), scores
+
+
+def frozen_batch_norm(x, weight):
+    return (F.batch_norm(x * weight[0], STATISTICS[0], STATISTICS[1], weight[1], weight[2]),)
+
+
 def logits(x, weight):
     scores = x.view(2, 2, 8) @ weight
     return (scores * 2).sin(), scores
@@ -46,23 +68,27 @@ COPIED = {
     "clone": lambda x, weight: (x.clone() @ weight,),
     "clone that is computed again": lambda x, weight: ((x.clone() * weight[0]).sin(),),
     "clone of a slice": lambda x, weight: (x[1:].clone() @ weight,),
+    "clone beside a use whose gradient is not taken": lambda x, weight: (x.clone() @ weight, x @ (weight * 2), x),
     "to": lambda x, weight: (x.to(copy=True) @ weight,),
     "copy_": lambda x, weight: (torch.empty_like(x).copy_(x) @ weight,),
     "cat of one": lambda x, weight: (torch.cat([x[:0], x]) @ weight,),
     "cat of a split": lambda x, weight: (torch.cat(x.split([3, 5], 1), 1) @ weight,),
-    **{fn.__name__: fn for fn in (enqueued_after, enqueued_before, overwritten_with_no_copy)},
-    **{fn.__name__: fn for fn in (copy_of_a_result, result_that_is_a_copy)},
+    **{fn.__name__: fn for fn in (enqueued_after, enqueued_before, enqueued_before_and_after)},
+    **{fn.__name__: fn for fn in (overwritten_with_no_copy, copy_of_a_result, result_that_is_a_copy)},
+    "clone in a region": lambda x, weight: (region(x, weight, True),),
+    "clone for a region": lambda x, weight: (region(x.clone(), weight, False),),
 }
 CHECKED = {"view of an input": lambda x, weight: (x.repeat(1, 1) @ weight,), "view as a result": logits}
 UNCOPIED = {
     **CHECKED,
     "saved by eager too": lambda x, weight: (x @ weight + x.clone(),),
+    **{fn.__name__: fn for fn in (logits_and_a_copy_of_the_last, frozen_batch_norm)},
     "idle dropout": lambda x, weight: (F.dropout(x, 0.0) @ weight,),
 }
 
 
 def gradient(fn, device, write=True):
-    """The caller writes to the second result, or if there is none to the input."""
+    """The caller writes to the last of the further results, or if there is none to the input."""
     torch.manual_seed(0)
     x, weight = torch.randn(4, 8, device=device), torch.randn(8, 8, device=device).div(4).requires_grad_()
     scores, *others = fn(x, weight)
@@ -106,3 +132,49 @@ def test_no_copy_is_made_that_the_model_did_not_ask_for(name):
 
     stock = allocations(torch.compile(UNCOPIED[name]))
     assert stock and allocations(forced(UNCOPIED[name])) == stock
+
+
+@pytest.mark.parametrize("fn", [enqueued_before_and_after, overwritten_with_no_copy])
+def test_the_graphs_own_write_reaches_neither_pass(fn, device):
+    def both(fn):
+        results = []
+        return gradient(lambda *args: results.extend(fn(*args)) or results, device, write=False), results
+
+    torch.testing.assert_close(both(forced(fn)), both(fn))
+
+
+@pytest.mark.slow
+def test_a_wrapper_in_cpp_saves_a_copy_where_it_cannot_check():
+    fn = CHECKED["view of an input"]
+    torch.testing.assert_close(gradient(forced(fn, options={"cpp_wrapper": True}), "cpu"), gradient(fn, "cpu"))
+
+
+@pytest.mark.slow
+def test_of_a_large_buffer_only_the_cloned_part_is_saved(device):
+    layer = torch.nn.Linear(8, 8, bias=False)
+    layer.register_buffer("table", torch.randn(1000, 8))
+    want, saved = layer.table[5:9].sum(0).expand(8, 8), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        result = forced(lambda: layer(layer.table[5:9].clone()))()
+    layer.table.zero_()
+    result.sum().backward()
+    torch.testing.assert_close(layer.weight.grad, want)
+    assert [x.untyped_storage().nbytes() for x in saved] == [4 * 8 * 4]
+
+
+@pytest.mark.slow
+def test_an_input_from_inference_mode_has_no_version_to_check():
+    with torch.inference_mode():
+        x = torch.randn(4, 8)
+    weight = torch.randn(8, 8, requires_grad=True)
+    forced(CHECKED["view of an input"])(x, weight)[0].sum().backward()
+    torch.testing.assert_close(weight.grad, x.sum(0)[:, None].expand(8, 8))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fn", [enqueued_after, copy_of_a_result, logits])
+def test_the_gradient_is_eagers_in_cuda_graphs(fn):
+    compiled, write = forced(fn, mode="reduce-overhead"), fn is not logits
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.testing.assert_close(gradient(compiled, "cuda", write), gradient(fn, "cuda", write))

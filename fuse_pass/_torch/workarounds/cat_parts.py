@@ -54,7 +54,8 @@ def keep_apart() -> None:
 
 def _is_read_by_strides(node: Node) -> bool:
     """Inductor hands a custom op the tensor that it writes through `as_strided`."""
-    strided = (aten.as_strided.default, aten.as_strided_scatter.default, auto_functionalized, auto_functionalized_v2)
+    views = (aten.as_strided.default, aten.view.dtype)
+    strided = (*views, aten.as_strided_scatter.default, auto_functionalized, auto_functionalized_v2)
     return any(user.target in strided or (is_view(user) and _is_read_by_strides(user)) for user in node.users)
 
 

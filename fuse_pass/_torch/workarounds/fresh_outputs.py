@@ -51,7 +51,7 @@ def keep_apart(graph: Graph) -> None:
     owners: dict[Node, str] = {}
     for memory, places in sharing.items():
         first = results[places[0]]
-        in_an_input = memory_of(first).op == "placeholder" or _oldest_state(first) in written
+        in_an_input = memory_of(first).op == "placeholder" or oldest_state(first) in written
         if in_an_input or owners.setdefault(memory_of(first), memory) != memory:
             views = [results[place] for place in places]
             ready = max([*views, *graph.find_nodes(op="placeholder")])
@@ -85,7 +85,7 @@ def _fills_its_start(node: Node) -> bool:
     return is_dense_in_any_order(fake(node)) and same(fake(node).storage_offset(), 0)
 
 
-def _oldest_state(node: Node) -> Node:
+def oldest_state(node: Node) -> Node:
     """Return the node in whose memory it lies if Inductor makes every write in place."""
     while True:
         node = memory_of(node)

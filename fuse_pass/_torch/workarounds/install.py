@@ -7,6 +7,7 @@ from torch.fx import Graph
 
 from fuse_kernels._torch.write_order import order_inductors_writes
 from fuse_pass._torch import imports
+from fuse_pass._torch.hooks import runs_our_pass
 
 from . import (
     buffer_layouts,
@@ -14,9 +15,12 @@ from . import (
     cache_reads,
     cat_parts,
     fresh_outputs,
+    kept_copies,
     late_copies,
+    repeated_writes,
     saved_tensors,
     static_launch,
+    strided_offsets,
     tiled_reads,
 )
 
@@ -31,12 +35,16 @@ def install() -> None:
     buffer_lifetimes.free_large_buffers_at_once()
     buffer_layouts.follow_marks()
     cat_parts.keep_apart()
+    kept_copies.follow_marks()
     saved_tensors.guard_against_writes()
     tiled_reads.count_reads_of_our_results()
     reinplace = post_grad.reinplace_inplaceable_ops
 
     def prepared(updater: Any, graph: Graph, *args: Any, **kwargs: Any) -> Any:
         """These steps use no hook, since a serving engine puts its own pass into the one that follows Inductor's."""
+        if runs_our_pass():
+            strided_offsets.state(graph)
+            repeated_writes.order(graph)
         fresh_outputs.keep_apart(graph)
         cache_reads.restore(graph)
         late_copies.make_early(graph)

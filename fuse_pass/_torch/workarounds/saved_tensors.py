@@ -1,35 +1,24 @@
-"""A write between the two passes never gives a wrong gradient. Needed up to torch 2.16.
+"""A tensor that is saved for the backward pass is not overwritten unnoticed. Needed up to torch 2.16.
 
-Inductor may save an input or a result where eager saves a tensor of its own: it drops copies, and computes cheap values
-again. Its views have version counters of their own, so autograd misses a write to that memory. A copy is saved where
-the model made one, or where the graph itself writes. Any other such value gets autograd's check and no copy, since it
-may be as large as an LLM's logits.
+Inductor may save an input or a result where eager saves a value computed from it. Its views have version counters of
+their own, so autograd misses a write to that memory. What the graph itself overwrites is copied. The rest gets
+autograd's check and no copy, since it may be as large as an LLM's logits.
 """
 
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from fuse_kernels.sizes import same_shape
 from fuse_pass._torch import fx_graph, imports
 from fuse_pass._torch.hooks import runs_our_pass
 from fuse_pass._torch.tensor_meta import tree_leaves
-from fuse_patterns.fx.nodes import (
-    aten,
-    fake,
-    is_cast,
-    is_noop,
-    is_tensor,
-    may_share_memory_with,
-    memory_of,
-    source,
-    users,
-)
+from fuse_patterns.fx.nodes import ancestors, aten, is_tensor, memory_of, source, users
 
-from .fresh_outputs import FRESH, mark_places
+from . import kept_copies
+from .fresh_outputs import FRESH, mark_places, oldest_state
 
 with imports.optional():
-    from torch._inductor import compile_fx
+    from torch._inductor import compile_fx, config
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
     from torch._inductor.virtualized import V
 
@@ -37,6 +26,8 @@ CHECKED = "fuse_pass_checked"
 # This view shares its base's version counter. It is detached, since no caller may write to a view that a Function made.
 CHECKED_VIEW = """
 def checked_view(base, size, stride, offset):
+    if base.is_inference():
+        return reinterpret_tensor(base, size, stride, offset)
     return base.as_strided(size, stride, base.storage_offset() + offset).detach()
 """
 
@@ -49,15 +40,20 @@ def guard_against_writes() -> None:
         if not runs_our_pass():
             return partition(joint, *args, **kwargs)
         count = kwargs["num_fwd_outputs"]
-        writable = _writable(joint.graph, count)
+        tensors = _callers_tensors(joint.graph, count)
+        callers = {name: memory_of(node) for name, node in tensors.items()}
+        # In a nested region, the nodes of both passes are tagged as the backward pass's.
+        second_pass = fx_graph.backward_nodes(joint.graph) - ancestors(tensors.values()) - {joint.graph.output_node()}
+        unread = set(callers.values()) - _read_by_eager(joint.graph, second_pass)
+        kept_copies.mark(joint.graph, second_pass, set(callers.values()))
         forward, backward = partition(joint, *args, **kwargs)
         fresh = {place: name for place, name in joint.graph.output_node().meta.get(FRESH, {}).items() if place < count}
-        _guard(forward, count, writable, fresh)
+        _guard(forward, count, {name for name, memory in callers.items() if memory in unread}, fresh)
         return forward, backward
 
     def get_output_refs(wrapper: Any) -> list[str]:
         refs, checked = references(wrapper), V.graph.orig_gm.meta.get(CHECKED)
-        if not checked or V.graph.cpp_wrapper or wrapper.get_graph_outputs() is not V.graph.graph_outputs:
+        if not checked or wrapper.get_graph_outputs() is not V.graph.graph_outputs:
             return refs
         wrapper.header.splice(CHECKED_VIEW)
         return [
@@ -78,44 +74,34 @@ def _callers_tensors(graph: Graph, count: int) -> dict[str, Node]:
 
 
 def _writes(graph: Graph) -> list[Node]:
-    return graph.find_nodes(op="call_function", target=aten.copy_.default)
+    """Return the forward pass's writes to the inputs."""
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return [write for write in writes if write.meta.get("partitioner_tag") != "must_be_in_backward"]
 
 
-def _writable(joint: Graph, count: int) -> dict[str, bool]:
-    """Return the caller's tensors that eager's backward pass does not read, and whether to save a copy of each."""
-    backward = fx_graph.backward_nodes(joint) - {joint.output_node()}
-    in_backward = backward | {node for node in joint.nodes if "recompute" in node.meta}
-    read = {memory_of(node) for node in joint.nodes if not in_backward.isdisjoint(users(node))}
-    copied = {may_share_memory_with(node) for node in joint.nodes if node not in backward and _is_a_copy(node)}
-    written = {source(write) for write in _writes(joint) if write not in backward}
-    return {
-        name: node in written or may_share_memory_with(node) in copied
-        for name, node in _callers_tensors(joint, count).items()
-        if node not in backward and memory_of(node) not in read
-    }
+def _read_by_eager(joint: Graph, backward: set[Node]) -> set[Node]:
+    """Return the memory that eager's backward pass reads, and that no correct program writes before it."""
+    readers = backward | {node for node in joint.nodes if "recompute" in node.meta}
+    return {memory_of(node) for node in joint.nodes if not readers.isdisjoint(users(node))}
 
 
-def _is_a_copy(node: Node) -> bool:
-    """A change of layout is not meant as one, and a dropout that does nothing makes one only when it is traced."""
-    if node.target is not aten.clone.default:
-        return node.target is aten.copy.default or (is_cast(node) and is_noop(node))
-    keeps_layout = "memory_format" not in node.kwargs or same_shape(fake(node).stride(), fake(source(node)).stride())
-    return keeps_layout and "dropout" not in str(node.meta.get("source_fn_stack"))
-
-
-def _guard(forward: GraphModule, count: int, writable: dict[str, bool], fresh: dict[int, str]) -> None:
-    """The outputs behind the first `count` are the saved ones."""
+def _guard(forward: GraphModule, count: int, writable: set[str], fresh: dict[int, str]) -> None:
+    """The outputs behind the first `count` are the saved ones. A wrapper in C++ has no check, and copies instead."""
     sharing: dict[Node, list[int]] = {}
     for place, node in enumerate(tree_leaves(forward.graph.output_node().args)):
         if is_tensor(node):
             sharing.setdefault(memory_of(node), []).append(place)
+    last_values = {source(write): memory_of(write.args[1]) for write in _writes(forward.graph)}  # type: ignore[arg-type]
+    for memory, places in sharing.items():
+        if last_values.get(oldest_state(memory), memory) is not memory:  # The graph itself overwrites it.
+            fresh |= {place: f"saved {memory.name}" for place in places if place >= count}
     checked: set[int] = set()
     for name, node in _callers_tensors(forward.graph, count).items():
         memory = memory_of(node)
         places = sharing.get(memory, [])
         if name not in writable or max(places, default=-1) < count:
             continue
-        if not writable[name]:
+        if not config.cpp_wrapper:
             checked.update(places)
             continue
         for place in places:

@@ -13,11 +13,12 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
+ORDERED = "fuse_pass_ordered"  # With this in its module's `meta`, a graph counts as ours.
 
 
 @functools.cache
 def order_inductors_writes() -> None:
-    """Wrap Inductor's lowering and its scheduler. Graphs with no op of ours are compiled as by stock Inductor."""
+    """Wrap Inductor's lowering and its scheduler. Graphs that are not ours are compiled as by stock Inductor."""
     from torch._inductor.graph import GraphLowering
     from torch._inductor.scheduler import Scheduler, SchedulerNode
 
@@ -59,7 +60,8 @@ def has_our_op(graph: torch.fx.Graph) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def _holds_our_op(lowering: "weakref.ref[Any]") -> bool:
-    return has_our_op(lowering().module.graph)  # type: ignore[union-attr]
+    module = lowering().module  # type: ignore[union-attr]
+    return ORDERED in module.meta or has_our_op(module.graph)
 
 
 def is_ours(lowering: Any) -> bool:
