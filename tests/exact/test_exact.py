@@ -28,7 +28,7 @@ from tests.support.exact import CASES, assert_same_bits
 from tests.support.fuzzing import generate
 from tests.support.graphs import rewritten
 from tests.support.rows import fused
-from tests.support.survey import SURVEY, call
+from tests.support.survey import LLMS, SURVEY, call
 from tests.support.traps import TRAPS, needs_gpu
 
 EXACT, FORCED = FusedBackend(exact=True), FusedBackend(exact=True, force=True)
@@ -381,7 +381,7 @@ def test_verify_objects_to_a_single_last_bit(device, monkeypatch):
         assert_exact(half_split, args, FusedBackend(exact=True, force=True, verify=True))
 
 
-def compare_model(build, device):
+def compare_model(build, device, reference=None):
     def run(backend):
         torch.manual_seed(0)
         with torch.device(device):
@@ -389,7 +389,7 @@ def compare_model(build, device):
         return call(work, torch.compile(work.fn, backend=backend) if backend else work.fn, device)
 
     with fuse_pass.record() as report:
-        assert_same_bits(run(EXACT), run(None))
+        assert_same_bits(run(EXACT), run(reference))
     return report
 
 
@@ -409,7 +409,8 @@ def test_a_benchmark_model_has_eagers_bits(name):
 @pytest.mark.survey
 @pytest.mark.parametrize("name", SURVEY)
 def test_a_public_model_has_eagers_bits(name):
-    compare_model(SURVEY[name], "cuda")
+    """A traced LLM hands attention a mask in place of `is_causal`, so there eager's operators run what was traced."""
+    compare_model(SURVEY[name], "cuda", "eager" if name in LLMS else None)
 
 
 EITHER = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -345,7 +345,9 @@ def named_by(function, values):
 
 
 def drawn(tensor):
-    return randn(*tensor.shape, dtype=torch.float32) if tensor.is_meta else tensor.clone()
+    if tensor.is_meta:
+        return randn(*tensor.shape, dtype=torch.float32)
+    return tensor.to(torch.get_default_device(), copy=True)
 
 
 def build(key, config, inputs):
