@@ -303,6 +303,26 @@ def test_a_dropout_that_does_nothing_gives_a_product_no_other_strides(pretending
     ]
 
 
+def turned_heads(dtype):
+    def fn(x, turn):
+        pairs = torch.view_as_complex(x.sin().transpose(1, 2).unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs / turn).sum(-2)
+
+    return fn, (randn(1, 12, 2, 32, dtype=dtype), torch.view_as_complex(randn(12, 16, 2, dtype=dtype)))
+
+
+def code_of_turned_heads(dtype):
+    return offline.generated_code(*turned_heads(dtype), backend=EXACT)
+
+
+@pytest.mark.parametrize("dtype", [F32, torch.float64])
+def test_a_complex_view_of_transposed_heads_is_not_copied(pretending, dtype):
+    assert_exact(*turned_heads(dtype))
+    launches = offline.launches(pretending(code_of_turned_heads, dtype))
+    assert "torch.ops.aten.view_as_complex.default" in launches
+    assert not [name for name in launches if name.startswith("triton")]
+
+
 def test_such_an_operator_is_named():
     with pytest.warns(UserWarning, match="aten.clone.default gives other strides"):
         result = eager_ops.in_orders([[1, 0]])(torch.ops.aten.clone.default)(x := torch.randn(3, 5))
