@@ -100,10 +100,10 @@ def _hand_to_eager(graph: Graph) -> None:
 
 
 def _inductor_keeps_bits(node: Node) -> bool:
-    tensors = tensor_meta.tensors_in(list(map(fake, (node, *node.all_input_nodes))))
-    inexact = {tensor.dtype for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()}
     if node.target is aten.view_as_complex.default:  # Inductor makes it contiguous, and has no kernel to undo that.
         return _is_row_major(fake(source(node)))
+    tensors = tensor_meta.tensors_in(list(map(fake, (node, *node.all_input_nodes))))
+    inexact = {tensor.dtype for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()}
     if not inexact or is_view(node):
         return True
     if is_cast(node) and not (fake(node).is_floating_point() and fake(node).itemsize > 1):

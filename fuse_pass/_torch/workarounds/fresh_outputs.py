@@ -85,11 +85,16 @@ def _fills_its_start(node: Node) -> bool:
     return is_dense_in_any_order(fake(node)) and same(fake(node).storage_offset(), 0)
 
 
+def is_a_write(node: Node) -> bool:
+    """Return whether Inductor may later make it in place, in its first argument."""
+    return getattr(node.target, "overloadpacket", None) in IN_PLACE_LATER
+
+
 def oldest_state(node: Node) -> Node:
     """Return the node in whose memory it lies if Inductor makes every write in place."""
     while True:
         node = memory_of(node)
-        if getattr(node.target, "overloadpacket", None) in IN_PLACE_LATER:
+        if is_a_write(node):
             node = source(node)
         elif node.target is operator.getitem and (base := fx_graph.written_base(node)):
             node = base

@@ -91,23 +91,17 @@ def _guard(forward: GraphModule, count: int, writable: set[str], fresh: dict[int
     for place, node in enumerate(tree_leaves(forward.graph.output_node().args)):
         if is_tensor(node):
             sharing.setdefault(memory_of(node), []).append(place)
+    saved = {memory: places for memory, places in sharing.items() if places[-1] >= count}
     last_values = {source(write): memory_of(write.args[1]) for write in _writes(forward.graph)}  # type: ignore[arg-type]
-    for memory, places in sharing.items():
-        if last_values.get(oldest_state(memory), memory) is not memory:  # The graph itself overwrites it.
-            fresh |= {place: f"saved {memory.name}" for place in places if place >= count}
-    checked: set[int] = set()
-    for name, node in _callers_tensors(forward.graph, count).items():
-        memory = memory_of(node)
-        places = sharing.get(memory, [])
-        if name not in writable or max(places, default=-1) < count:
-            continue
-        if not config.cpp_wrapper:
-            checked.update(places)
-            continue
-        for place in places:
-            if place >= count:
-                fresh[place] = f"saved {memory.name}"
-            elif memory.op != "placeholder":
-                fresh.setdefault(place, memory.name)
+    overwritten = [memory for memory in saved if last_values.get(oldest_state(memory), memory) is not memory]
+    callers = (memory_of(node) for name, node in _callers_tensors(forward.graph, count).items() if name in writable)
+    exposed = [memory for memory in callers if memory in saved]
+    unchecked, checked = (exposed, []) if config.cpp_wrapper else ([], exposed)
+    for memory in unchecked:
+        if memory.op != "placeholder":  # A result keeps its memory, as it is listed first.
+            fresh |= {place: fresh.get(place, memory.name) for place in saved[memory] if place < count}
+    for memory in (*overwritten, *unchecked):
+        fresh |= {place: f"saved {memory.name}" for place in saved[memory] if place >= count}
     mark_places(forward.graph, fresh)
-    forward.meta[CHECKED] = sorted(checked)  # Inductor's cache key holds this.
+    # Inductor's cache key holds this.
+    forward.meta[CHECKED] = sorted({place for memory in checked for place in saved[memory]})
