@@ -23,6 +23,18 @@ from .report.recording import break_after, publish, recording
 from .verify import graphs
 
 
+class _Name(str):
+    """JSON writes a user's fusion as its name, while a copy of the backend gets the fusion itself."""
+
+    fusion: Fusion
+
+    @classmethod
+    def of(cls, fusion: Fusion) -> "_Name":
+        name = cls(fusion.name)
+        name.fusion = fusion
+        return name
+
+
 class FusedBackend(dict[str, Any]):
     """A configured backend for `torch.compile`. An entry in `options=` overrides the argument of the same name.
 
@@ -48,8 +60,10 @@ class FusedBackend(dict[str, Any]):
         fusions: Iterable[Fusion] = (),
     ) -> None:
         given = {"force": force, "disable": disable, "verify": verify, "exact": exact, "fusions": fusions}
-        self._options = own = Options().updated(**given | dict(items))
-        super().__init__(vars(own), disable=sorted(own.disable), fusions=[each.name for each in own.fusions])
+        if "fusions" in (copied := dict(items)):
+            copied["fusions"] = [getattr(each, "fusion", each) for each in copied["fusions"]]
+        self._options = own = Options().updated(**given | copied)
+        super().__init__(vars(own), disable=sorted(own.disable), fusions=[*map(_Name.of, own.fusions)])
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any], **given: Any) -> Callable[..., Any]:
         """`given` is what `torch.compile` passes on to a backend: `mode`, `options` and, in newer releases, `name`."""

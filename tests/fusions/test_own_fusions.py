@@ -1,5 +1,7 @@
 """A user's fusion is decided, verified, reported and keyed like ours."""
 
+import dataclasses
+import json
 import operator
 import os
 import pickle
@@ -262,3 +264,10 @@ def test_it_reaches_an_engines_workers_through_a_pickle(standalone):
     with fuse_pass.record() as report:
         torch.testing.assert_close(torch.compile(mlp, **how)(x, w), mlp(x, w))
     assert own_again == own and report.fused == {"relu2": 1}
+
+
+def test_a_backend_with_a_fusion_is_copied_whole_and_written_by_name():
+    backend = FusedBackend(fusions=[fusion()], disable="relu2")
+    config = dataclasses.make_dataclass("Config", ["backend"])(backend)
+    assert dataclasses.asdict(config)["backend"] == backend
+    assert json.loads(json.dumps(backend))["fusions"] == ["relu2"]
