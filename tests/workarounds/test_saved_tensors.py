@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.cudagraph_trees import get_manager
 from torch._inductor.utils import run_and_get_code
+from torch.testing._internal.two_tensor import TwoTensor
 
 from fuse_pass import FusedBackend, inductor_config
 
@@ -64,6 +66,19 @@ def logits(x, weight):
     return (scores * 2).sin(), scores
 
 
+def detached_result(x, weight):
+    hidden = x @ weight
+    return (hidden * 2).sin(), hidden.detach()
+
+
+def computed_again(x, weight):
+    return ((x * 2 * weight[0]).sin(),)
+
+
+def written_and_computed_again(x, weight):
+    return computed_again(x.add_(1), weight)
+
+
 COPIED = {
     "clone": lambda x, weight: (x.clone() @ weight,),
     "clone that is computed again": lambda x, weight: ((x.clone() * weight[0]).sin(),),
@@ -79,6 +94,10 @@ COPIED = {
     "clone for a region": lambda x, weight: (region(x.clone(), weight, False),),
 }
 CHECKED = {"view of an input": lambda x, weight: (x.repeat(1, 1) @ weight,), "view as a result": logits}
+EXPOSED = {
+    "view of an input": CHECKED["view of an input"],
+    **{fn.__name__: fn for fn in (detached_result, computed_again, written_and_computed_again)},
+}
 UNCOPIED = {
     **CHECKED,
     "saved by eager too": lambda x, weight: (x @ weight + x.clone(),),
@@ -87,15 +106,19 @@ UNCOPIED = {
 }
 
 
-def gradient(fn, device, write=True):
+def gradient(fn, device, write=True, wrap=lambda x: x):
     """The caller writes to the last of the further results, or if there is none to the input."""
     torch.manual_seed(0)
-    x, weight = torch.randn(4, 8, device=device), torch.randn(8, 8, device=device).div(4).requires_grad_()
+    x, weight = wrap(torch.randn(4, 8, device=device)), wrap(torch.randn(8, 8, device=device) / 4).requires_grad_()
     scores, *others = fn(x, weight)
     if write:
         [x, *others][-1].mul_(2)
     scores.sum().backward()
     return weight.grad
+
+
+def subclass(x):
+    return TwoTensor(x, x + 1)
 
 
 def forced(fn, **kwargs):
@@ -123,15 +146,33 @@ def test_a_write_to_what_was_saved_with_no_copy_raises(name, device):
         gradient(compiled, device)
 
 
+@pytest.mark.many
+@pytest.mark.parametrize("name", EXPOSED)
+def test_the_gradient_is_eagers_after_a_write_to_a_subclass(name, device):
+    got, want = (gradient(fn, device, wrap=subclass) for fn in (forced(EXPOSED[name]), EXPOSED[name]))
+    torch.testing.assert_close((got.a, got.b), (want.a, want.b))
+
+
+def allocations(compiled, **how):
+    _, sources = run_and_get_code(gradient, compiled, "cpu", write=False, **how)
+    return [source.count("= empty_strided_cpu(") for source in sources]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", UNCOPIED)
 def test_no_copy_is_made_that_the_model_did_not_ask_for(name):
-    def allocations(compiled):
-        _, sources = run_and_get_code(gradient, compiled, "cpu", write=False)
-        return [source.count("= empty_strided_cpu(") for source in sources]
-
     stock = allocations(torch.compile(UNCOPIED[name]))
     assert stock and allocations(forced(UNCOPIED[name])) == stock
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_layers_of_a_subclass_need_no_copy(dtype):
+    def layers(x, weight):
+        return (F.linear(F.silu(F.linear(x.to(dtype), weight.to(dtype))), weight.to(dtype)),)
+
+    stock = allocations(torch.compile(layers), wrap=subclass)
+    assert stock and allocations(forced(layers), wrap=subclass) == stock
 
 
 @pytest.mark.parametrize("fn", [enqueued_before_and_after, overwritten_with_no_copy])
@@ -178,3 +219,28 @@ def test_the_gradient_is_eagers_in_cuda_graphs(fn):
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
         torch.testing.assert_close(gradient(compiled, "cuda", write), gradient(fn, "cuda", write))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("partitioned", [True, False])
+@pytest.mark.parametrize("name", EXPOSED)
+def test_no_write_is_missed_in_cuda_graphs(name, partitioned):
+    """The input stays at one address, as a buffer does, so the CUDA graph takes no copy of it."""
+    x, weight = torch.randn(4, 8, device="cuda"), torch.randn(8, 8, device="cuda").div(4).requires_grad_()
+    torch._dynamo.mark_static_address(x)
+    compiled = forced(EXPOSED[name], options={"triton.cudagraphs": True, "graph_partition": partitioned})
+
+    def step(fn, write):
+        torch.compiler.cudagraph_mark_step_begin()
+        scores, *others = fn(x.copy_(weight.detach()[:4]), weight)
+        if write:
+            [x, *others][-1].mul_(2)
+        return torch.autograd.grad(scores.sum(), weight)[0].clone()
+
+    want = step(EXPOSED[name], write=True)
+    for _ in range(3):
+        torch.testing.assert_close(step(compiled, write=not partitioned), want)
+    assert get_manager(0, create_if_none_exists=False).roots
+    if partitioned:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            step(compiled, write=True)

@@ -2,7 +2,7 @@
 
 Inductor may save an input or a result where eager saves a value computed from it. Its views have version counters of
 their own, so autograd misses a write to that memory. What the graph itself overwrites is copied. The rest gets
-autograd's check and no copy, since it may be as large as an LLM's logits.
+autograd's check wherever that can see the write, since it may be as large as an LLM's logits, and a copy elsewhere.
 """
 
 from typing import Any
@@ -18,6 +18,7 @@ from . import kept_copies
 from .fresh_outputs import FRESH, mark_places, oldest_state
 
 with imports.optional():
+    from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTInput, SubclassGetAttrAOTOutput
     from torch._inductor import compile_fx, config
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
     from torch._inductor.virtualized import V
@@ -45,10 +46,12 @@ def guard_against_writes() -> None:
         # In a nested region, the nodes of both passes are tagged as the backward pass's.
         second_pass = fx_graph.backward_nodes(joint.graph) - ancestors(tensors.values()) - {joint.graph.output_node()}
         unread = set(callers.values()) - _read_by_eager(joint.graph, second_pass)
+        writable = {name for name, memory in callers.items() if memory in unread}
+        blind = _without_a_check(joint.graph, callers)
         kept_copies.mark(joint.graph, second_pass, set(callers.values()))
         forward, backward = partition(joint, *args, **kwargs)
         fresh = {place: name for place, name in joint.graph.output_node().meta.get(FRESH, {}).items() if place < count}
-        _guard(forward, count, {name for name, memory in callers.items() if memory in unread}, fresh)
+        _guard(forward, count, writable, blind, fresh)
         return forward, backward
 
     def get_output_refs(wrapper: Any) -> list[str]:
@@ -85,8 +88,22 @@ def _read_by_eager(joint: Graph, backward: set[Node]) -> set[Node]:
     return {memory_of(node) for node in joint.nodes if not readers.isdisjoint(users(node))}
 
 
-def _guard(forward: GraphModule, count: int, writable: set[str], fresh: dict[int, str]) -> None:
-    """The outputs behind the first `count` are the saved ones. A wrapper in C++ has no check, and copies instead."""
+def _without_a_check(joint: Graph, callers: dict[str, Node]) -> set[str]:
+    """Return the callers' tensors to which autograd would miss a write.
+
+    Our view is made in Python, and outside any CUDA graph only if that is a partition. A write to a tensor subclass
+    counts as one to the subclass alone, while the graph saves its inner tensors.
+    """
+    if config.cpp_wrapper or (config.triton.cudagraphs and not config.graph_partition):
+        return set(callers)
+    described = {node.name: node.meta.get("desc") for node in joint.find_nodes(op="placeholder")}
+    described |= {f"result {place}": each for place, each in enumerate(joint.output_node().meta.get("desc", ()))}
+    inner = (SubclassGetAttrAOTInput, SubclassGetAttrAOTOutput)
+    return {name for name in callers if isinstance(described.get(name.removeprefix("new ")), inner)}
+
+
+def _guard(forward: GraphModule, count: int, writable: set[str], blind: set[str], fresh: dict[int, str]) -> None:
+    """The outputs behind the first `count` are the saved ones."""
     sharing: dict[Node, list[int]] = {}
     for place, node in enumerate(tree_leaves(forward.graph.output_node().args)):
         if is_tensor(node):
@@ -94,9 +111,10 @@ def _guard(forward: GraphModule, count: int, writable: set[str], fresh: dict[int
     saved = {memory: places for memory, places in sharing.items() if places[-1] >= count}
     last_values = {source(write): memory_of(write.args[1]) for write in _writes(forward.graph)}  # type: ignore[arg-type]
     overwritten = [memory for memory in saved if last_values.get(oldest_state(memory), memory) is not memory]
-    callers = (memory_of(node) for name, node in _callers_tensors(forward.graph, count).items() if name in writable)
-    exposed = [memory for memory in callers if memory in saved]
-    unchecked, checked = (exposed, []) if config.cpp_wrapper else ([], exposed)
+    callers = {name: memory_of(node) for name, node in _callers_tensors(forward.graph, count).items()}
+    exposed = {name: memory for name, memory in callers.items() if name in writable and memory in saved}
+    unchecked = [memory for name, memory in exposed.items() if name in blind]
+    checked = [memory for memory in exposed.values() if memory not in unchecked]
     for memory in unchecked:
         if memory.op != "placeholder":  # A result keeps its memory, as it is listed first.
             fresh |= {place: fresh.get(place, memory.name) for place in saved[memory] if place < count}
