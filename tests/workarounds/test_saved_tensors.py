@@ -238,9 +238,10 @@ def test_no_write_is_missed_in_cuda_graphs(name, partitioned):
         return torch.autograd.grad(scores.sum(), weight)[0].clone()
 
     want = step(EXPOSED[name], write=True)
+    raises = partitioned and EXPOSED[name] is not written_and_computed_again  # whose sum has a buffer of its own
     for _ in range(3):
-        torch.testing.assert_close(step(compiled, write=not partitioned), want)
+        torch.testing.assert_close(step(compiled, write=not raises), want)
     assert get_manager(0, create_if_none_exists=False).roots
-    if partitioned:
+    if raises:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             step(compiled, write=True)
