@@ -52,8 +52,8 @@ def test_the_driver_and_the_cost_model_know_no_family():
 
 def test_each_workaround_is_for_a_release_that_is_still_supported():
     folder = ROOT / "fuse_pass/_torch/workarounds"
-    paths = {*folder.glob("*.py"), ROOT / "kernels/fuse_kernels/_torch/write_order.py"}
-    for path in paths - {folder / "__init__.py", folder / "install.py"}:
+    paths = {*folder.rglob("[a-z]*.py"), ROOT / "kernels/fuse_kernels/_torch/write_order.py"}
+    for path in paths - {folder / "install.py"}:
         last = re.search(r"Needed up to torch (\d+)\.(\d+)", ast.get_docstring(ast.parse(path.read_text())))
         assert last and tuple(map(int, last.groups())) >= TESTED[0], path
 

@@ -3,8 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo import compiled_autograd
+from torch._dynamo.utils import counters
 from torch._inductor.cudagraph_trees import get_manager
-from torch._inductor.utils import run_and_get_code
+from torch._inductor.utils import fresh_cache, run_and_get_code
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.two_tensor import TwoTensor
 
 from fuse_pass import FusedBackend, inductor_config
@@ -75,8 +78,8 @@ def computed_again(x, weight):
     return ((x * 2 * weight[0]).sin(),)
 
 
-def written_and_computed_again(x, weight):
-    return computed_again(x.add_(1), weight)
+def view_of_the_scores(x, weight):
+    return (computed_again(x, weight)[0][1:],)
 
 
 COPIED = {
@@ -96,7 +99,7 @@ COPIED = {
 CHECKED = {"view of an input": lambda x, weight: (x.repeat(1, 1) @ weight,), "view as a result": logits}
 EXPOSED = {
     "view of an input": CHECKED["view of an input"],
-    **{fn.__name__: fn for fn in (detached_result, computed_again, written_and_computed_again)},
+    **{fn.__name__: fn for fn in (detached_result, computed_again, view_of_the_scores)},
 }
 UNCOPIED = {
     **CHECKED,
@@ -148,9 +151,47 @@ def test_a_write_to_what_was_saved_with_no_copy_raises(name, device):
 
 @pytest.mark.many
 @pytest.mark.parametrize("name", EXPOSED)
-def test_the_gradient_is_eagers_after_a_write_to_a_subclass(name, device):
-    got, want = (gradient(fn, device, wrap=subclass) for fn in (forced(EXPOSED[name]), EXPOSED[name]))
+def test_a_write_to_a_subclass_raises(name, device):
+    compiled = forced(EXPOSED[name])
+    got, want = (gradient(fn, device, write=False, wrap=subclass) for fn in (compiled, EXPOSED[name]))
     torch.testing.assert_close((got.a, got.b), (want.a, want.b))
+    with pytest.raises(RuntimeError, match=r"a TwoTensor of shape .* modified by an inplace operation"):
+        gradient(compiled, device, wrap=subclass)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", [{"backend": FusedBackend(force=True)}, {"options": inductor_config(force=True)}])
+def test_so_it_does_from_a_cached_graph(entry):
+    with fresh_cache():
+        for hits in (0, 1):
+            torch.compiler.reset()
+            counters.clear()
+            gradient(compiled := torch.compile(computed_again, **entry), "cpu", write=False, wrap=subclass)
+            assert counters["aot_autograd"]["autograd_cache_hit"] == hits
+            with pytest.raises(RuntimeError, match="a TwoTensor"):
+                gradient(compiled, "cpu", wrap=subclass)
+
+
+@pytest.mark.slow
+def test_the_check_of_a_subclass_keeps_no_memory_alive_and_outlasts_the_tensor():
+    compiled, weight = forced(computed_again), subclass(torch.randn(8, 8)).requires_grad_()
+    x = subclass(torch.randn(4, 8))
+    (first,), memory = compiled(x, weight), StorageWeakRef(x.a.untyped_storage())
+    first.sum().backward()
+    x = subclass(torch.randn(4, 8))
+    assert memory.expired()
+    (second,) = compiled(x, weight)
+    x.mul_(2)
+    del x
+    with pytest.raises(RuntimeError, match="a TwoTensor"):
+        second.sum().backward()
+
+
+@pytest.mark.slow
+def test_compiled_autograd_traces_past_the_check_of_a_subclass():
+    with compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        got = gradient(forced(computed_again), "cpu", write=False, wrap=subclass)
+    torch.testing.assert_close(got.b, gradient(computed_again, "cpu", write=False, wrap=subclass).b)
 
 
 def allocations(compiled, **how):
@@ -166,13 +207,10 @@ def test_no_copy_is_made_that_the_model_did_not_ask_for(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_layers_of_a_subclass_need_no_copy(dtype):
-    def layers(x, weight):
-        return (F.linear(F.silu(F.linear(x.to(dtype), weight.to(dtype))), weight.to(dtype)),)
-
-    stock = allocations(torch.compile(layers), wrap=subclass)
-    assert stock and allocations(forced(layers), wrap=subclass) == stock
+@pytest.mark.parametrize("name", EXPOSED)
+def test_nor_is_one_made_of_a_subclass(name):
+    stock = allocations(torch.compile(EXPOSED[name]), wrap=subclass)
+    assert stock and allocations(forced(EXPOSED[name]), wrap=subclass) == stock
 
 
 @pytest.mark.parametrize("fn", [enqueued_before_and_after, overwritten_with_no_copy])
@@ -238,10 +276,20 @@ def test_no_write_is_missed_in_cuda_graphs(name, partitioned):
         return torch.autograd.grad(scores.sum(), weight)[0].clone()
 
     want = step(EXPOSED[name], write=True)
-    raises = partitioned and EXPOSED[name] is not written_and_computed_again  # whose sum has a buffer of its own
     for _ in range(3):
-        torch.testing.assert_close(step(compiled, write=not raises), want)
+        torch.testing.assert_close(step(compiled, write=not partitioned), want)
     assert get_manager(0, create_if_none_exists=False).roots
-    if raises:
+    if partitioned:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             step(compiled, write=True)
+
+
+@pytest.mark.gpu
+def test_nor_is_a_write_to_a_subclass():
+    compiled = forced(detached_result, mode="reduce-overhead")
+    for _ in range(3):
+        torch.compiler.cudagraph_mark_step_begin()
+        gradient(compiled, "cuda", write=False, wrap=subclass)
+    assert get_manager(0, create_if_none_exists=False).roots
+    with pytest.raises(RuntimeError, match="a TwoTensor"):
+        gradient(compiled, "cuda", wrap=subclass)

@@ -15,14 +15,13 @@ from . import (
     cache_reads,
     cat_parts,
     fresh_outputs,
-    kept_copies,
     late_copies,
     repeated_writes,
-    saved_tensors,
     static_launch,
     strided_offsets,
     tiled_reads,
 )
+from .backward import kept_copies, saved_tensors, subclass_writes
 
 with imports.optional():
     from torch._inductor.fx_passes import post_grad
@@ -37,6 +36,7 @@ def install() -> None:
     cat_parts.keep_apart()
     kept_copies.follow_marks()
     saved_tensors.guard_against_writes()
+    subclass_writes.check_what_is_watched()
     tiled_reads.count_reads_of_our_results()
     reinplace = post_grad.reinplace_inplaceable_ops
 

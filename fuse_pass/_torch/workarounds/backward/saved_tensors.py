@@ -2,7 +2,7 @@
 
 Inductor may save an input or a result where eager saves a value computed from it. Its views have version counters of
 their own, so autograd misses a write to that memory. What the graph itself overwrites is copied. The rest gets
-autograd's check wherever that can see the write, since it may be as large as an LLM's logits, and a copy elsewhere.
+autograd's check and no copy, since it may be as large as an LLM's logits.
 """
 
 from typing import Any
@@ -12,18 +12,17 @@ from torch.fx import Graph, GraphModule, Node
 from fuse_pass._torch import fx_graph, imports
 from fuse_pass._torch.hooks import runs_our_pass
 from fuse_pass._torch.tensor_meta import tree_leaves
+from fuse_pass._torch.workarounds.fresh_outputs import FRESH, mark_places, oldest_state
 from fuse_patterns.fx.nodes import ancestors, aten, is_tensor, memory_of, source, users
 
-from . import kept_copies
-from .fresh_outputs import FRESH, mark_places, oldest_state
+from . import kept_copies, subclass_writes
 
 with imports.optional():
-    from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTInput, SubclassGetAttrAOTOutput
     from torch._inductor import compile_fx, config
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
     from torch._inductor.virtualized import V
 
-CHECKED = "fuse_pass_checked"
+CHECKED, WATCHED = "fuse_pass_checked", "fuse_pass_watched"
 # This view shares its base's version counter. It is detached, since no caller may write to a view that a Function made.
 CHECKED_VIEW = """
 def checked_view(base, size, stride, offset):
@@ -46,12 +45,11 @@ def guard_against_writes() -> None:
         # In a nested region, the nodes of both passes are tagged as the backward pass's.
         second_pass = fx_graph.backward_nodes(joint.graph) - ancestors(tensors.values()) - {joint.graph.output_node()}
         unread = set(callers.values()) - _read_by_eager(joint.graph, second_pass)
-        writable = {name for name, memory in callers.items() if memory in unread}
-        blind = _without_a_check(joint.graph, callers)
         kept_copies.mark(joint.graph, second_pass, set(callers.values()))
         forward, backward = partition(joint, *args, **kwargs)
+        forward.meta[WATCHED] = subclass_writes.has_a_subclass(joint.graph)
         fresh = {place: name for place, name in joint.graph.output_node().meta.get(FRESH, {}).items() if place < count}
-        _guard(forward, count, writable, blind, fresh)
+        _guard(forward, count, {name for name, memory in callers.items() if memory in unread}, fresh)
         return forward, backward
 
     def get_output_refs(wrapper: Any) -> list[str]:
@@ -59,8 +57,12 @@ def guard_against_writes() -> None:
         if not checked or wrapper.get_graph_outputs() is not V.graph.graph_outputs:
             return refs
         wrapper.header.splice(CHECKED_VIEW)
+        form = "{}"
+        if V.graph.orig_gm.meta[WATCHED]:
+            wrapper.header.splice(f"from {subclass_writes.__name__} import watched")
+            form = "watched({})"
         return [
-            ref.replace("reinterpret_tensor(", "checked_view(") if place in checked else ref
+            form.format(ref.replace("reinterpret_tensor(", "checked_view(")) if place in checked else ref
             for place, ref in enumerate(refs)
         ]
 
@@ -88,21 +90,12 @@ def _read_by_eager(joint: Graph, backward: set[Node]) -> set[Node]:
     return {memory_of(node) for node in joint.nodes if not readers.isdisjoint(users(node))}
 
 
-def _without_a_check(joint: Graph, callers: dict[str, Node]) -> set[str]:
-    """Return the callers' tensors to which autograd would miss a write.
-
-    Our view is made in Python, and outside any CUDA graph only if that is a partition. A write to a tensor subclass
-    counts as one to the subclass alone, while the graph saves its inner tensors.
-    """
-    if config.cpp_wrapper or (config.triton.cudagraphs and not config.graph_partition):
-        return set(callers)
-    described = {node.name: node.meta.get("desc") for node in joint.find_nodes(op="placeholder")}
-    described |= {f"result {place}": each for place, each in enumerate(joint.output_node().meta.get("desc", ()))}
-    inner = (SubclassGetAttrAOTInput, SubclassGetAttrAOTOutput)
-    return {name for name in callers if isinstance(described.get(name.removeprefix("new ")), inner)}
+def _returns_from_python() -> bool:
+    """The checked views must be made at each call. A CUDA graph leaves them out only if it is a partition."""
+    return not config.cpp_wrapper and (config.graph_partition or not config.triton.cudagraphs)
 
 
-def _guard(forward: GraphModule, count: int, writable: set[str], blind: set[str], fresh: dict[int, str]) -> None:
+def _guard(forward: GraphModule, count: int, writable: set[str], fresh: dict[int, str]) -> None:
     """The outputs behind the first `count` are the saved ones."""
     sharing: dict[Node, list[int]] = {}
     for place, node in enumerate(tree_leaves(forward.graph.output_node().args)):
@@ -111,10 +104,9 @@ def _guard(forward: GraphModule, count: int, writable: set[str], blind: set[str]
     saved = {memory: places for memory, places in sharing.items() if places[-1] >= count}
     last_values = {source(write): memory_of(write.args[1]) for write in _writes(forward.graph)}  # type: ignore[arg-type]
     overwritten = [memory for memory in saved if last_values.get(oldest_state(memory), memory) is not memory]
-    callers = {name: memory_of(node) for name, node in _callers_tensors(forward.graph, count).items()}
-    exposed = {name: memory for name, memory in callers.items() if name in writable and memory in saved}
-    unchecked = [memory for name, memory in exposed.items() if name in blind]
-    checked = [memory for memory in exposed.values() if memory not in unchecked]
+    callers = (memory_of(node) for name, node in _callers_tensors(forward.graph, count).items() if name in writable)
+    exposed = [memory for memory in callers if memory in saved]
+    unchecked, checked = ([], exposed) if _returns_from_python() else (exposed, [])
     for memory in unchecked:
         if memory.op != "placeholder":  # A result keeps its memory, as it is listed first.
             fresh |= {place: fresh.get(place, memory.name) for place in saved[memory] if place < count}

@@ -1,0 +1,1 @@
+"""Workarounds for a write to memory that is saved for the backward pass."""
