@@ -7,6 +7,7 @@ from .convolution_pieces import PIECES
 from .counters import COUNTERS
 from .depthwise import DEPTHWISE
 from .epilogue import EPILOGUES
+from .joined_products import JOINED_PRODUCTS
 from .matvec import MATVECS
 from .norm_act import NORM_ACT
 from .qk_norm_rope import ROTATED, UNROTATED
@@ -26,6 +27,7 @@ FUSIONS = (
     MATVECS,
     EPILOGUES,
     RESIDUAL_STREAM,
+    JOINED_PRODUCTS,
     SHARED_MASKS,
     COUNTERS,
     UPSAMPLE,
