@@ -38,6 +38,7 @@ class Site(abc.ABC):
     nodes: Collection[Node]  # The rewrite does away with these nodes.
     anchors: Anchors = ()  # With none, the site is one entry of its fusion's name, at the node that was matched.
     guests: Anchors = ()  # These are entries of other families too, but only if the site is fused.
+    reserved: Collection[Node] = ()  # If it is left, no other site takes these in: a pattern of Inductor's may.
     description: str = ""  # The report says so what the rewrite does. No decision reads it.
     exact = False  # The rewrite has eager's bits.
     rounds_again = False  # It rounds an operand that the graph takes as it is, and `verify` allows for that.

@@ -77,6 +77,12 @@ def evaluate(node: Node) -> Any:
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
+def can_view(x: torch.Tensor, shape: torch.Size) -> bool:
+    """Return whether a reshape of this fake tensor needs no copy."""
+    with faking(x):
+        return x.reshape(shape).untyped_storage()._cdata == x.untyped_storage()._cdata
+
+
 def mutated(name: str, targets: Sequence[Node]) -> dict[str, Any]:
     """Return the keywords that tell `functionalised` of an argument that lists whole tensors to write to."""
     places = {f"_{name}_{place}_base_index": place for place in range(len(targets))}

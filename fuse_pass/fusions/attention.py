@@ -15,9 +15,11 @@ from fuse_pass.rewrite.attention.wide_heads import WideSite
 from fuse_patterns.attention.found import MASK_NAMES, Found, by_operator
 from fuse_patterns.attention.operands import Heads, distinct_heads
 from fuse_patterns.attention.written_out import written_out
-from fuse_patterns.fx.nodes import aten, depends_on_data
+from fuse_patterns.fx.nodes import ancestors, aten, depends_on_data, source
+from fuse_patterns.fx.views import RESHAPES
 
 ATTENTION = "attention"
+MOVES = (aten.clone.default, aten.expand.default, aten.permute.default)
 
 
 def match(node: Node, context: Context) -> Site | None:
@@ -48,7 +50,9 @@ def _ways(found: Found, heads: Heads, context: Context) -> list[Site]:
             context.memo[mask] = found.mask.meaning()
         found, meaning = replace(found, mask=mask), context.memo.get(mask)
     if not found.operator:
-        return [KernelSite(found, heads)]
+        site = KernelSite(found, heads)
+        site.reserved = () if found.sinks else _as_inductor_matches_it(found)
+        return [site]
     library = library_site(found, heads, meaning)
     ways: list[Site | None] = [library]
     still_masked = found.mask and not meaning
@@ -62,6 +66,16 @@ def _ways(found: Found, heads: Heads, context: Context) -> list[Site]:
                 context.memo[Found] = costs.room_for_scores(found.result.graph)
             ways.insert(0, WideSite(found, context.memo[Found]))
     return list(filter(None, ways))
+
+
+def _as_inductor_matches_it(found: Found) -> set[Node]:
+    """Inductor's patterns for written-out attention begin at the moves that lead to its products."""
+    products = [node for node in found.nodes if node.target is aten.bmm.default]
+    viewed = {source(given) for product in products for given in product.all_input_nodes if given.target in RESHAPES}
+    return {
+        *found.nodes,
+        *ancestors([node for node in viewed if node.target in MOVES], lambda node: node.target in MOVES),
+    }
 
 
 def _why_no_way(found: Found, heads: Heads | None) -> str:

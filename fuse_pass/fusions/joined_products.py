@@ -10,7 +10,20 @@ from fuse_pass.cost.epilogue import VECTOR
 from fuse_pass.cost.model import BARRIER, Cost, Estimate
 from fuse_pass.fusion import Context, Fusion, Site
 from fuse_pass.rewrite.builder import GraphBuilder
-from fuse_patterns.fx.nodes import arguments, aten, depends_on_data, fake, is_generated, numel, readers, source, users
+from fuse_patterns.fx.nodes import (
+    ancestors,
+    arguments,
+    aten,
+    depends_on_data,
+    fake,
+    is_generated,
+    is_tensor,
+    is_view,
+    numel,
+    readers,
+    source,
+    users,
+)
 from fuse_patterns.fx.views import RESHAPES, View
 from fuse_patterns.matchers.gelu import LINEAR
 
@@ -31,6 +44,8 @@ def match(node: Node, context: Context) -> Site | None:
     products = list(map(_product_behind, parts))
     if products == list(parts) or not all(_fits(product, products[0], node) for product in products):
         return None
+    if not _are_ready_together(products):
+        return None
     is_stored = not all(map(is_generated, readers(node)))  # Otherwise Inductor never makes it.
     return _Joined(node, products) if is_stored else None
 
@@ -47,6 +62,13 @@ def _fits(product: Node, first: Node, cat: Node) -> bool:
         return False
     width = fake(product).shape[1]
     return numel(product) > 0 and same(width, fake(first).shape[1]) and same(width % VECTOR, 0)
+
+
+def _are_ready_together(products: list[Node]) -> bool:
+    """The whole `cat` is allocated at the first product, and would add to the peak of a layer between two."""
+    first = min(products)
+    between = ancestors(products, lambda node: node > first and node.op == "call_function").difference(products)
+    return all(is_view(node) or is_generated(node) for node in between if is_tensor(node))
 
 
 class _Joined(Site):

@@ -187,7 +187,7 @@ class Layout:
         order = self.eager_orders.get(node)
         if order and node not in self.all and dimension_order(fake(source(node))) != order:
             node.update_arg(0, builder.restride(node, source(node), order))
-        if node.target in (aten.view.default, aten._unsafe_view.default):
+        if node.target in (aten.view.default, aten._unsafe_view.default) and not _is_still_a_view(node):
             node.target = aten.reshape.default  # which copies if it has to
         old = tensor_meta.tensors_in(fake(node))
         if old and not node.meta.get("unbacked_bindings") and (is_view(node) or not sees_memory(node)):
@@ -204,3 +204,8 @@ class Layout:
         for user in seeing if all(user.op == "output" for user in seeing) else everyone:
             user.replace_input_with(node, pinned)
             builder.stale.add(user)
+
+
+def _is_still_a_view(node: Node) -> bool:
+    """Inductor's patterns for written-out attention ask for `view`, and would miss a `reshape`."""
+    return not depends_on_data(node) and fx_graph.can_view(fake(source(node)), fake(node).shape)

@@ -64,7 +64,7 @@ class _Driver:
         return [(miss, source_line(miss.node)) for miss in found if miss]
 
     def apply(self, fusion: Fusion) -> None:
-        """A site that is left claims nothing from later fusions. Its own fusion does not look at its nodes again."""
+        """A site that is left keeps from later fusions only what it reserves. Its own fusion skips its nodes."""
         options = self.options
         context = Context(set(self.claimed), self.layout, options.disable, options.exact, self.training, options.force)
         waiting: Site | None = None
@@ -85,6 +85,8 @@ class _Driver:
             context.claimed.update(site.claims)
             if decision.fuse or decision is DISABLED:
                 self.claimed.update(site.claims)
+            if not (decision.fuse or decision.lacks_only_a_gpu):
+                self.claimed.update(site.reserved)
             if decision.fuse and site.can_merge:
                 waiting = both or site
             elif decision.fuse:

@@ -54,6 +54,7 @@ LEFT = {
     "a part is returned": (lambda a, b, w, bias: (torch.cat([h := heads(a, w), heads(b, w)], 1), h), {}),
     "a part twice": (lambda a, b, w, bias: torch.cat([h := heads(a, w), h], 1), {}),
     "a part is no product": (lambda a, b, w, bias: torch.cat([F.linear(a, w[:32]), b], 1), {}),
+    "a layer between": (lambda a, b, w, bias: torch.cat([heads(a, w), heads(F.linear(b, w[:32]), w)], 1), {}),
     "never stored": (lambda *args: joined(*args).sin(), {}),
 }
 

@@ -70,7 +70,7 @@ t0 = view(in0, [48, 64])
 t1 = permute(in1, [1, 0])
 t2 = _addmm_activation(in2, t0, t1, use_gelu=True)
 t3 = reshape(t2, [2, 24, 128])
-t4 = reshape(t3, [48, 128])
+t4 = view(t3, [48, 128])
 t5 = mm(t4, in3)
 t6 = view(t5, [2, 24, 64])
 return t6""",
@@ -89,7 +89,7 @@ t4 = slice(t3, 0, 0, 64)
 t5 = slice(t3, 0, 64)
 t6 = addmm(in5, in4, t4)
 t7 = accumulate(t6, t2, t5)
-t8 = reshape(t7, [2, 24, 64])
+t8 = view(t7, [2, 24, 64])
 return t8""",
     )
 
