@@ -99,7 +99,7 @@ def test_other_lengths_need_no_new_graph(device):
         torch._dynamo.mark_dynamic(text, 1)
         torch._dynamo.mark_dynamic(image, 1)
     with fuse_pass.record() as report:
-        check(Trap(attended, calls, one_graph=True), FusedBackend(force=True))
+        check(Trap(joined, calls, one_graph=True), FusedBackend(force=True))
     assert NOTE in str(report)
 
 
